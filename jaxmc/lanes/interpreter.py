@@ -1,0 +1,168 @@
+"""Replay a one-chain program on many chains: calls, loops and branches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxmc.lanes.rules import RULES
+from jaxmc.lanes.values import CHAIN_AXIS, Value
+
+Program = Any  # A jaxpr with its constants; the class differs between JAX versions.
+
+# Custom derivatives can be inlined because gradients are taken before mapping, never after.
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    size: int
+
+    def run(self, program: Program, args: Sequence[Value]) -> list[Value]:
+        jaxpr = program.jaxpr
+        known = dict(zip(jaxpr.invars, args, strict=True))
+        for variable, constant in zip(jaxpr.constvars, program.consts, strict=True):
+            known[variable] = Value(constant, False)
+
+        def read(atom: Any) -> Value:
+            if isinstance(atom, Literal):
+                return Value(np.asarray(atom.val, atom.aval.dtype), False)
+            return known[atom]
+
+        for eqn in jaxpr.eqns:
+            with eqn.ctx.manager:
+                outputs = self._apply(eqn, [read(atom) for atom in eqn.invars])
+            known.update(zip(eqn.outvars, outputs, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _apply(self, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
+        name = eqn.primitive.name
+        if name in _CALLS:
+            return self.run(eqn.params[_CALLS[name]], args)
+        if name in ("while", "scan", "cond"):
+            return getattr(self, f"_{name}")(eqn, args)
+        if _is_about_chains(eqn, "axis_index"):
+            return [Value(lax.iota(np.int32, self.size), True)]
+        if _is_about_chains(eqn, "all_gather") and not eqn.params["tiled"]:
+            axis = eqn.params["all_gather_dimension"]
+            return [Value(jnp.moveaxis(args[0].spread(self.size), -1, axis), False)]
+
+        def bind(*arrays: Any) -> Any:
+            return eqn.primitive.bind(*arrays, **eqn.params)
+
+        mapped = any(arg.mapped for arg in args)
+        outputs = RULES[name](eqn, self.size, *args) if mapped and name in RULES else None
+        if outputs is None:
+            axes = tuple(-1 if arg.mapped else None for arg in args)
+            deferred = jax.vmap(bind, axes, -1, axis_name=CHAIN_AXIS) if mapped else bind
+            outputs = deferred(*(arg.array for arg in args))
+        outputs = outputs if eqn.primitive.multiple_results else [outputs]
+        return [Value(output, mapped) for output in outputs]
+
+    def _while(self, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
+        test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
+        first_body, first_carry = np.cumsum([eqn.params["cond_nconsts"], eqn.params["body_nconsts"]])
+        test_consts, body_consts = args[:first_body], args[first_body:first_carry]
+        flags = _mapped_carry(body, _flags(body_consts), _flags(args[first_carry:]), [])
+        (ragged,) = _mapped_outputs(test, _flags(test_consts) + flags)
+        flags = [flag or ragged for flag in flags]
+
+        def going(carry: list[Any]) -> Any:
+            return self.run(test, test_consts + _wrap(carry, flags))[0]
+
+        def advance(carry: list[Any]) -> list[Any]:
+            moved = self._arrays(self.run(body, body_consts + _wrap(carry, flags)), flags)
+            if not ragged:
+                return moved
+            # Chains that have finished keep their carry while they wait for the rest.
+            active = going(carry).array
+            return [jnp.where(active, new, old) for new, old in zip(moved, carry, strict=True)]
+
+        start = self._arrays(args[first_carry:], flags)
+        return _wrap(lax.while_loop(lambda carry: going(carry).array.any(), advance, start), flags)
+
+    def _scan(self, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
+        body = eqn.params["jaxpr"]
+        # Scanned values have one more axis outside the body than inside it.
+        num_carry = _count_same_rank(eqn.outvars, body.jaxpr.outvars)
+        first_scanned = _count_same_rank(eqn.invars, body.jaxpr.invars)
+        consts, scanned = args[: first_scanned - num_carry], args[first_scanned:]
+        start = args[first_scanned - num_carry : first_scanned]
+        flags = _mapped_carry(body, _flags(consts), _flags(start), _flags(scanned))
+        stacked = _mapped_outputs(body, _flags(consts) + flags + _flags(scanned))[num_carry:]
+
+        def advance(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+            outputs = self.run(body, consts + _wrap(carry, flags) + _wrap(slices, _flags(scanned)))
+            arrays = self._arrays(outputs, flags + stacked)
+            return arrays[:num_carry], arrays[num_carry:]
+
+        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+        inputs = [value.array for value in scanned]
+        carry, outputs = lax.scan(advance, self._arrays(start, flags), inputs, **options)
+        return _wrap(carry + outputs, flags + stacked)
+
+    def _cond(self, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
+        index, *operands = args
+        branches = eqn.params["branches"]
+        if index.mapped:
+            results = zip(*(self.run(branch, operands) for branch in branches), strict=True)
+            return [
+                Value(lax.select_n(index.spread(self.size, cases[0].shape), *self._all(cases)), True)
+                for cases in results
+            ]
+        per_branch = [_mapped_outputs(branch, _flags(operands)) for branch in branches]
+        flags = [any(column) for column in zip(*per_branch, strict=True)]
+        runs = [lambda b=branch: self._arrays(self.run(b, operands), flags) for branch in branches]
+        if platforms := eqn.params.get("branches_platforms"):
+            on_cpu = (i for i, names in enumerate(platforms) if names is None or "cpu" in names)
+            return _wrap(runs[next(on_cpu)](), flags)
+        return _wrap(lax.switch(index.array, runs), flags)
+
+    def _all(self, values: Sequence[Value]) -> list[Any]:
+        return [value.spread(self.size) for value in values]
+
+    def _arrays(self, values: Sequence[Value], flags: list[bool]) -> list[Any]:
+        pairs = zip(values, flags, strict=True)
+        return [value.spread(self.size) if flag else value.array for value, flag in pairs]
+
+
+def _flags(values: Sequence[Value]) -> list[bool]:
+    return [value.mapped for value in values]
+
+
+def _wrap(arrays: Sequence[Any], flags: list[bool]) -> list[Value]:
+    return [Value(*pair) for pair in zip(arrays, flags, strict=True)]
+
+
+def _is_about_chains(eqn: JaxprEqn, name: str) -> bool:
+    return eqn.primitive.name == name and eqn.params["axis_name"] in (CHAIN_AXIS, (CHAIN_AXIS,))
+
+
+def _count_same_rank(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+    return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+
+def _mapped_outputs(program: Program, flags: list[bool]) -> list[bool]:
+    """Which outputs may differ between chains, given which inputs do."""
+    mapped = {id(var) for var, flag in zip(program.jaxpr.invars, flags, strict=True) if flag}
+    for eqn in program.jaxpr.eqns:
+        if _is_about_chains(eqn, "axis_index") or any(id(atom) in mapped for atom in eqn.invars):
+            mapped.update(map(id, eqn.outvars))
+    return [id(atom) in mapped for atom in program.jaxpr.outvars]
+
+
+def _mapped_carry(
+    body: Program, before: list[bool], carry: list[bool], after: list[bool]
+) -> list[bool]:
+    """Which parts of a loop's carry come to differ between chains."""
+    while True:
+        outputs = _mapped_outputs(body, before + carry + after)
+        grown = [old or new for old, new in zip(carry, outputs, strict=False)]
+        if grown == carry:
+            return carry
+        carry = grown

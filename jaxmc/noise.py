@@ -1,0 +1,144 @@
+"""Counter-based random numbers for many chains at once.
+
+Every number is Threefry-2x32-20 (Salmon et al. 2011) of a key that all chains share and the
+counter (chain, element). Deriving a stream therefore costs a few scalar operations however many
+chains there are, and one vectorised pass draws for all of them.
+"""
+
+import hashlib
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxmc.pytrees import default_float, pytree, static
+
+Shape = tuple[int, ...]
+
+_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+_KEY_PARITY = np.uint32(0x1BD11BDA)
+_GOLDEN_RATIO = np.uint32(0x9E3779B9)
+_SHARED_LANE = np.uint32(0xFFFFFFFF)
+
+
+@jax.jit
+def threefry(key: tuple[Array, Array], counter: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Threefry-2x32-20, unrolled so that it vectorises."""
+    schedule = (key[0], key[1], key[0] ^ key[1] ^ _KEY_PARITY)
+    left, right = counter[0] + key[0], counter[1] + key[1]
+    for index in range(20):
+        bits = np.uint32(_ROTATIONS[index % 8])
+        left = left + right
+        right = ((right << bits) | (right >> (np.uint32(32) - bits))) ^ left
+        if index % 4 == 3:
+            injection = index // 4 + 1
+            left = left + schedule[injection % 3]
+            right = right + (schedule[(injection + 1) % 3] + np.uint32(injection))
+    return left, right
+
+
+@pytree
+class Noise:
+    """One chain's source of randomness.
+
+    Like a JAX key it is a value: the same call gives the same numbers. Different methods, and
+    different `fork`s and `at`s, give independent ones.
+    """
+
+    words: tuple[Array, Array]
+    lane: Any
+    stream: int = static(default=0)
+
+    @staticmethod
+    def of(key: "Array | Noise") -> "Noise":
+        """The noise of a JAX key, typed or legacy. Noise passes through."""
+        if isinstance(key, Noise):
+            return key
+        words = jax.random.key_data(key)
+        if words.shape != (2,):
+            words = jax.random.bits(key, (2,), jnp.uint32)
+        return Noise((words[0], words[1]), np.uint32(0))
+
+    def fork(self, label: str | int) -> "Noise":
+        """An independent stream, named when tracing. It costs nothing."""
+        digest = hashlib.blake2b(f"{self.stream}/{label}".encode(), digest_size=8).digest()
+        return replace(self, stream=int.from_bytes(digest, "little"))
+
+    def at(self, index: Any) -> "Noise":
+        """An independent stream for each value of a loop index."""
+        first, second = self.fork("at")._key()
+        # Swapping the words keeps nested indices apart: (i, j) never meets (j, i).
+        return Noise((second, first * _GOLDEN_RATIO + jnp.uint32(index)), self.lane)
+
+    def on_lane(self, lane: Any) -> "Noise":
+        """The same stream as another chain sees it."""
+        return replace(self, lane=jnp.uint32(lane))
+
+    def shared(self) -> "Noise":
+        """A stream that is the same for all chains of a run, so that they stay in lock step."""
+        return self.on_lane(_SHARED_LANE)
+
+    def key(self) -> Array:
+        """An ordinary JAX key, for code that calls `jax.random`."""
+        words = jnp.stack(self.fork("key")._bits(()))
+        return jax.random.wrap_key_data(lax.optimization_barrier(words), impl="threefry2x32")
+
+    def uniform(self, shape: Shape = (), dtype: Any = None) -> Array:
+        """Uniform numbers strictly between 0 and 1."""
+        bits = self.fork("uniform")._bits(shape)
+        return lax.optimization_barrier(_uniform(*bits, dtype or default_float()))
+
+    def exponential(self, shape: Shape = (), dtype: Any = None) -> Array:
+        """Standard exponential numbers: positive and finite."""
+        bits = self.fork("exponential")._bits(shape)
+        return lax.optimization_barrier(-jnp.log(_uniform(*bits, dtype or default_float())))
+
+    def normal(self, shape: Shape = (), dtype: Any = None) -> Array:
+        """Standard normal numbers."""
+        bits = self.fork("normal")._bits(shape)
+        return lax.optimization_barrier(_normal(*bits, dtype or default_float()))
+
+    def integers(self, high: Any, shape: Shape = ()) -> Array:
+        """Integers from 0 to `high` - 1, each with probability within 2^-32 of the others."""
+        bits = self.fork("integers")._bits(shape)[0]
+        return lax.optimization_barrier((bits % jnp.uint32(high)).astype(jnp.int32))
+
+    def _key(self) -> tuple[Array, Array]:
+        high, low = divmod(self.stream, 2**32)
+        return self.words[0] ^ np.uint32(high), self.words[1] ^ np.uint32(low)
+
+    def _bits(self, shape: Shape) -> tuple[Array, Array]:
+        element = lax.iota(np.uint32, math.prod(shape)).reshape(shape)
+        return threefry(self._key(), (self.lane, element))
+
+
+def _top_bits(word: Array, count: int, dtype: Any) -> Array:
+    # Through int32, which unlike uint32 has a vector conversion to float.
+    return (word >> np.uint32(32 - count)).astype(jnp.int32).astype(dtype)
+
+
+@partial(jax.jit, static_argnums=2)
+def _uniform(first: Array, second: Array, dtype: Any) -> Array:
+    if np.dtype(dtype) == np.float64:
+        return (_top_bits(first, 26, dtype) * 2.0**26 + _top_bits(second, 26, dtype) + 0.5) / 2**52
+    # More bits than the mantissa holds keep the lower tail, which logarithms magnify.
+    return jnp.minimum((_top_bits(first, 31, dtype) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+
+
+@partial(jax.jit, static_argnums=2)
+def _normal(first: Array, second: Array, dtype: Any) -> Array:
+    if np.dtype(dtype) == np.float64:
+        return math.sqrt(2) * lax.erf_inv(2 * _uniform(first, second, dtype) - 1)
+    # Box-Muller. The sine over half a turn has the same law as over a whole one, and there its
+    # Taylor series reaches float32 precision in six terms, far cheaper than `jnp.sin`.
+    radius = jnp.sqrt(-2 * jnp.log(_uniform(first, second, dtype)))
+    angle = (_top_bits(second, 24, dtype) - 2.0**23 + 0.5) * (math.pi * 2.0**-24)
+    series = jnp.zeros_like(angle)
+    for term in reversed(range(6)):
+        series = series * angle**2 + (-1) ** term / math.factorial(2 * term + 1)
+    return radius * angle * series
