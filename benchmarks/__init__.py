@@ -1,0 +1,1 @@
+"""Benchmarks of jaxmc against its peers. Run `python -m benchmarks --help`."""
