@@ -1,0 +1,14 @@
+"""Figures that stay readable with hundreds of chains. They need `pip install "jaxmc[plot]"`.
+
+Each function takes a `Result`, a pytree of arrays or an array shaped `(chain, draw, ...)`. A
+variable goes by its name in the summary, such as `"beta[0]"`, and defaults to the first. Each
+draws on `ax=`, or on a new figure, and returns the axes. For other figures, see
+`Result.to_arviz()`.
+"""
+
+from jaxmc.plot.grid import overview
+from jaxmc.plot.joint import contours
+from jaxmc.plot.marginal import density
+from jaxmc.plot.series import autocorrelation, running_mean, trace
+
+__all__ = ["autocorrelation", "contours", "density", "overview", "running_mean", "trace"]
