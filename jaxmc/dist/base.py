@@ -58,6 +58,13 @@ class Distribution:
                 "broadcast. Give them matching batch axes, or axes of length 1."
             ) from None
 
+    def _check_event(self, value: Array) -> None:
+        if value.shape[-len(self.event_shape) :] != self.event_shape:
+            raise ValueError(
+                f"{type(self).__name__}.log_prob got a value of shape {value.shape}. "
+                f"Pass one whose shape ends in {self.event_shape}."
+            )
+
     def __setattr__(self, name: str, value: Any) -> None:
         # Each attribute can be set once, so that a subclass can have an ordinary `__init__`.
         if name in vars(self):
@@ -94,3 +101,27 @@ def nan_unless(valid: Any, value: Array) -> Array:
 def on_support(inside: Any, value: Array, log_density: Array) -> Array:
     """`log_density` inside the support, -inf outside it, and NaN at a NaN value."""
     return jnp.where(inside, log_density, jnp.where(jnp.isnan(value), jnp.nan, -jnp.inf))
+
+
+def strictly_positive(draw: Array) -> Array:
+    """Move draws that underflowed or overflowed to the nearest normal float."""
+    limits = jnp.finfo(draw.dtype)
+    return jnp.clip(draw, limits.tiny, limits.max)
+
+
+def without_gradient(owner: Distribution, *parameters: Any) -> tuple[Any, ...]:
+    """`parameters`, made to raise if differentiated, where autodiff would be quietly wrong."""
+
+    @jax.custom_jvp
+    def identity(*values: Any) -> tuple[Any, ...]:
+        return values
+
+    @identity.defjvp
+    def refuse(primals: Any, tangents: Any) -> Any:
+        raise TypeError(
+            f"{type(owner).__name__}.sample has no gradient with respect to its parameters. "
+            "Use jaxmc.expectation to differentiate an average, or wrap the parameters in "
+            "jax.lax.stop_gradient."
+        )
+
+    return identity(*parameters)

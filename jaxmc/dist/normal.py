@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.scipy import stats
 
-from jaxmc.dist.base import Distribution, floats, nan_unless, on_support
+from jaxmc.dist.base import Distribution, floats, nan_unless, on_support, strictly_positive
 from jaxmc.dist.parameters import FINITE, POSITIVE, parameter, require_one
 from jaxmc.dist.spread import Spread
 from jaxmc.noise import Noise, Shape
@@ -55,8 +55,7 @@ class LogNormal(Distribution):
         return on_support(value > 0, value, log_density)
 
     def _draw(self, noise: Noise, shape: Shape) -> Array:
-        draw = jnp.exp(Normal(self.loc, self.scale)._draw(noise, shape))
-        return jnp.clip(draw, jnp.finfo(draw.dtype).tiny, jnp.finfo(draw.dtype).max)
+        return strictly_positive(jnp.exp(Normal(self.loc, self.scale)._draw(noise, shape)))
 
 
 class MultivariateNormal(Distribution):
@@ -122,6 +121,7 @@ class MultivariateNormal(Distribution):
 
     def log_prob(self, value: Any) -> Array:
         value, loc = floats(value, self.loc)
+        self._check_event(value)
         squared = (self._spread.whiten(value - loc) ** 2).sum(-1)
         constant = self._spread.size * math.log(2 * math.pi)
         return -(squared + self._spread.log_determinant() + constant) / 2

@@ -21,6 +21,7 @@ NUMBER = Rule("a number or infinite", lambda x: x == x)
 POSITIVE = Rule("positive and finite", lambda x: (x > 0) & (x < np.inf))
 NONNEGATIVE = Rule("finite and at least 0", lambda x: (x >= 0) & (x < np.inf))
 PROBABILITY = Rule("between 0 and 1", lambda x: (x >= 0) & (x <= 1))
+LOG_WEIGHT = Rule("finite or -inf", lambda x: x < np.inf)
 COUNT = Rule("a whole number, at least 0", lambda x: NONNEGATIVE.holds(x) & (x == x.round()))
 
 
@@ -41,7 +42,8 @@ def parameter(owner: object, name: str, value: Any, rule: Rule) -> Any:
             f"{type(owner).__name__} got {where} = {known.flat[failures[0]]:g}. "
             f"Pass {name} that is {rule.wording}."
         )
-    return known
+    # Counts stay integers, because float32 holds those exactly only up to 2^24.
+    return known.astype(np.int32) if rule is COUNT and np.all(known < 2**31) else known
 
 
 def require(owner: object, holds: Callable[..., Any], values: tuple[Any, ...], need: str) -> None:

@@ -66,6 +66,13 @@ def gram(rows: Array) -> Array:
     return (product + product.mT) / 2
 
 
+def is_symmetric(matrix: Any) -> Any:
+    """Whether each matrix is at least as symmetric as an inverse computed in float32."""
+    scale = abs(matrix.diagonal(0, -2, -1)) ** 0.5
+    slack = 1e-3 * scale[..., None] * scale[..., None, :]
+    return (abs(matrix - matrix.swapaxes(-1, -2)) <= slack).all((-2, -1))
+
+
 def _apply(factor: Any, vector: Array, solve: bool, transpose: bool) -> Array:
     (factor,) = floats(factor)
     if not solve:
@@ -116,10 +123,7 @@ def _is_positive_definite(matrix: np.ndarray) -> bool:
         np.linalg.cholesky((matrix + matrix.swapaxes(-1, -2)) / 2)
     except np.linalg.LinAlgError:
         return False
-    # An inverse computed in float32 is only roughly symmetric.
-    scale = np.sqrt(np.diagonal(matrix, 0, -2, -1))
-    slack = 1e-3 * scale[..., None] * scale[..., None, :]
-    return bool(np.all(abs(matrix - matrix.swapaxes(-1, -2)) <= slack))
+    return bool(np.all(is_symmetric(matrix)))
 
 
 def _is_factor(factor: np.ndarray) -> bool:
