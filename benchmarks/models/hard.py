@@ -14,6 +14,7 @@ from benchmarks.models.large import bernoulli_log_likelihood
 from benchmarks.models.model import Data, Model, Position, flatten, report_variables
 from benchmarks.models.posteriordb import squared_exponential
 from benchmarks.models.references import with_reference
+from benchmarks.models.textbook import flat_regression_moments
 
 
 def latent_gp(rng: np.random.Generator) -> Model:
@@ -219,7 +220,10 @@ def interactions(rng: np.random.Generator) -> Model:
 
     init = {"beta": np.zeros(len(columns)), "sigma": 1.0}
     data, constraints = {"X": predictors, "y": income}, {"sigma": jaxmc.positive}
-    return Model("interactions", log_density, init, data, constraints, report_variables(*init))
+    # NumPyro does not converge here, but the answer has a closed form.
+    exact = flat_regression_moments(predictors, income)
+    report = report_variables(*init)
+    return Model("interactions", log_density, init, data, constraints, report, *exact)
 
 
 BUILDERS = (

@@ -10,6 +10,7 @@ import numpy as np
 
 Position = dict[str, Any]
 Data = dict[str, Any]
+Moments = tuple[np.ndarray, np.ndarray]
 Report = Callable[[Position, Data], jax.Array]
 
 TOLERANCE = 0.06
@@ -67,14 +68,27 @@ class Model:
         return self.accuracy_of_reported(self.reported(draws))
 
     def accuracy_of_reported(self, values: np.ndarray) -> Accuracy:
-        mean = values.mean((0, 1), dtype=np.float64)
-        sd = np.sqrt(np.mean([np.mean((chain - mean) ** 2, 0) for chain in values], 0))
-        mean_error = np.abs(mean - self.reference_mean) / self.reference_sd
-        sd_error = np.abs(sd / self.reference_sd - 1)
-        right = np.all(mean_error <= TOLERANCE + self.mean_allowance) and np.all(
-            sd_error <= TOLERANCE + self.sd_allowance
-        )
-        return Accuracy(float(mean_error.max()), float(sd_error.max()), bool(right))
+        reference = (self.reference_mean, self.reference_sd)
+        return compare(moments(values), reference, self.mean_allowance, self.sd_allowance)
+
+
+def moments(values: np.ndarray) -> Moments:
+    """The mean and sd of each variable of a (chain, draw, variable) array, in float64."""
+    mean = values.mean((0, 1), dtype=np.float64)
+    return mean, np.sqrt(np.mean([np.mean((chain - mean) ** 2, 0) for chain in values], 0))
+
+
+def compare(
+    estimate: Moments,
+    reference: Moments,
+    mean_allowance: np.ndarray | float = 0.0,
+    sd_allowance: np.ndarray | float = 0.0,
+) -> Accuracy:
+    (mean, sd), (reference_mean, reference_sd) = estimate, reference
+    mean_error = np.abs(mean - reference_mean) / reference_sd
+    sd_error = np.abs(sd / reference_sd - 1)
+    right = (mean_error <= TOLERANCE + mean_allowance) & (sd_error <= TOLERANCE + sd_allowance)
+    return Accuracy(float(mean_error.max()), float(sd_error.max()), bool(right.all()))
 
 
 def flatten(*values: Any) -> jax.Array:

@@ -19,7 +19,9 @@ ALLOWED_STANDARD_ERRORS = 3
 def with_reference(
     model: Model, folder: str | Path, num_draws: int = 10_000, target_acceptance: float = 0.95
 ) -> Model:
-    """`model` with its reference, which is computed once and then read from `folder`."""
+    """`model` with a reference. A missing one is computed once and then read from `folder`."""
+    if not np.isnan(model.reference_mean).any():
+        return model
     # The checksum keeps a cached answer from outliving the simulated data it belongs to.
     rounded = b"".join(np.float32(x).tobytes() for x in jax.tree.leaves(model.data))
     path = Path(folder) / f"{model.name}-{zlib.crc32(rounded):08x}.npz"
@@ -37,9 +39,8 @@ def _long_run(model: Model, num_draws: int, target_acceptance: float) -> np.ndar
 
     with jax.enable_x64(True):
         free = Unconstrained(model)
-        data = jax.device_put(model.data)
         kernel = NUTS(
-            potential_fn=lambda flat: -free.log_density(flat, data),
+            potential_fn=lambda flat: -free.log_density(flat),
             dense_mass=free.init.size <= LARGEST_DENSE_DIMENSION,
             target_accept_prob=target_acceptance,
         )

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from benchmarks.models.model import Data, Model, Position
+from benchmarks.models.model import Model, Position
 
 
 class Unconstrained:
@@ -13,6 +13,7 @@ class Unconstrained:
 
     def __init__(self, model: Model) -> None:
         self.model = model
+        self._data = jax.device_put(model.data)
         free = {name: jnp.asarray(value, float) for name, value in model.init.items()}
         free |= {name: c.unconstrain(free[name]) for name, c in model.constraints.items()}
         self.init, self._unravel = ravel_pytree(free)
@@ -24,9 +25,10 @@ class Unconstrained:
             log_jacobian += jnp.sum(term)
         return position, log_jacobian
 
-    def log_density(self, flat: jax.Array, data: Data) -> jax.Array:
+    def log_density(self, flat: jax.Array) -> jax.Array:
         position, log_jacobian = self.constrain(flat)
-        return self.model.log_density(position, data) + log_jacobian
+        # The data are constants of the peer's program, so its compiler may fold them.
+        return self.model.log_density(position, self._data) + log_jacobian
 
     def starts(self, key: jax.Array, num_chains: int, radius: float = 2.0) -> jax.Array:
         """Uniform around `init`; a radius of 2 is the default of Stan and NumPyro."""

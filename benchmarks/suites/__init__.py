@@ -1,0 +1,1 @@
+"""One file per suite. The first line of its docstring heads its output."""
