@@ -148,9 +148,12 @@ class Dirichlet(Distribution):
         return on_support(inside, total, nan_unless(valid, log_density))
 
     def _draw(self, noise: Noise, shape: Shape) -> Array:
-        body, exponent = split_gamma(noise, shape + self.event_shape, *floats(self.concentration))
-        weights = body * jnp.exp(exponent - lax.stop_gradient(exponent.max(-1, keepdims=True)))
-        return _strictly_fractional(weights / weights.sum(-1, keepdims=True))
+        # With the classes first, the reductions over them vectorise across the batch.
+        concentration = jnp.broadcast_to(*floats(self.concentration), shape + self.event_shape)
+        concentration = jnp.moveaxis(concentration, -1, 0)
+        body, exponent = split_gamma(noise, concentration.shape, concentration)
+        weights = body * jnp.exp(exponent - lax.stop_gradient(exponent.max(0)))
+        return jnp.moveaxis(_strictly_fractional(weights / weights.sum(0)), 0, -1)
 
 
 def _log_normaliser(shape: Array, rate: Array) -> Array:

@@ -1,5 +1,6 @@
 """Standard gamma variates and their derivative with respect to the shape parameter."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -8,10 +9,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import digamma
 
+from jaxmc.dist.batch_last import with_batch_last
 from jaxmc.dist.parameters import POSITIVE
 from jaxmc.dist.rejection import until_accepted
 from jaxmc.dist.series import log1p_remainder
 from jaxmc.noise import Noise, Shape
+
+# Fewer elements than this do not fill the vector lanes by themselves.
+_SHORT = 64
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -21,6 +26,11 @@ def split_gamma(noise: Noise, shape: Shape, concentration: Array) -> tuple[Array
 
     The body is Gamma(concentration + 1), and the exponent is log(uniform) / concentration.
     """
+    draw = partial(_draw, shape)
+    return (with_batch_last(draw) if 1 < math.prod(shape) < _SHORT else draw)(noise, concentration)
+
+
+def _draw(shape: Shape, noise: Noise, concentration: Array) -> tuple[Array, Array]:
     valid = POSITIVE.holds(concentration)
     center = concentration + 2 / 3
     step = until_accepted(noise, shape, valid, _propose_step, center)
@@ -35,7 +45,7 @@ def _propose_step(noise: Noise, shape: Shape, center: Array) -> tuple[Array, Arr
     step = noise.normal(shape) * (lax.rsqrt(center) / 3)
     # The published z²/2 + center (1 - v + log v), with the terms that cancel taken out.
     log_acceptance = 3 * (center * log1p_remainder(step, 3))
-    return (step > -1) & (noise.exponential(shape) > -log_acceptance), step
+    return (step > -1) & (noise.uniform(shape) < jnp.exp(log_acceptance)), step
 
 
 @split_gamma.defjvp

@@ -15,7 +15,7 @@ def log1p_remainder(x: Array, order: int) -> Array:
     last = order + jnp.finfo(x.dtype).nmant // 3 + 1
     coefficients = [(-1) ** (power + 1) / power for power in range(1, last + 1)]
     series = x ** (order + 1) * _polynomial(coefficients[order:], x)
-    direct = jnp.log1p(x) - x * _polynomial(coefficients[:order], x)
+    direct = jnp.log(1 + x) - x * _polynomial(coefficients[:order], x)
     return jnp.where(abs(x) < 1 / 8, series, direct)
 
 
