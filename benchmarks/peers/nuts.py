@@ -58,7 +58,8 @@ class Nuts:
 
         def step_and_store(index: jax.Array, progress: Progress) -> Progress:
             state = (step if width == 1 else jax.vmap(step))(progress[0])
-            return state, progress[1].at[jnp.maximum(index - num_warmup, 0)].set(state.z)
+            row, positions = jnp.maximum(index - num_warmup, 0), state.z.reshape(width, -1)
+            return state, jax.lax.dynamic_update_index_in_dim(progress[1], positions, row, 0)
 
         def advance(progress: Progress, begin: int, end: int) -> Progress:
             return jax.lax.fori_loop(begin, end, step_and_store, progress)
