@@ -50,7 +50,7 @@ class Noise:
     different `fork`s and `at`s, give independent ones.
     """
 
-    words: tuple[Array, Array]
+    words: tuple[Any, Any]
     lane: Any
     stream: int = static(default=0)
 
@@ -64,6 +64,11 @@ class Noise:
             words = jax.random.bits(key, (2,), jnp.uint32)
         return Noise((words[0], words[1]), np.uint32(0))
 
+    @staticmethod
+    def placeholder() -> "Noise":
+        """Noise for tracing a function only to learn its shapes."""
+        return Noise((np.uint32(0), np.uint32(0)), np.uint32(0))
+
     def fork(self, label: str | int) -> "Noise":
         """An independent stream, named when tracing. It costs nothing."""
         digest = hashlib.blake2b(f"{self.stream}/{label}".encode(), digest_size=8).digest()
@@ -73,7 +78,7 @@ class Noise:
         """An independent stream for each value of a loop index."""
         first, second = self.fork("at")._key()
         # Swapping the words keeps nested indices apart: (i, j) never meets (j, i).
-        return Noise((second, first * _GOLDEN_RATIO + jnp.uint32(index)), self.lane)
+        return Noise((second, jnp.multiply(first, _GOLDEN_RATIO) + jnp.uint32(index)), self.lane)
 
     def on_lane(self, lane: Any) -> "Noise":
         """The same stream as another chain sees it."""

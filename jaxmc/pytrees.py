@@ -1,6 +1,9 @@
 """Frozen dataclasses that are pytrees, and the few tree operations that all layers share."""
 
 import dataclasses
+import functools
+import math
+import operator
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -9,6 +12,9 @@ import numpy as np
 
 PyTree = Any
 T = TypeVar("T")
+
+#: Every class made by `pytree`, by name, so that a stored run can be rebuilt without pickle.
+NODE_TYPES: dict[str, type] = {}
 
 
 def static(**options: Any) -> Any:
@@ -19,12 +25,37 @@ def static(**options: Any) -> Any:
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field, static))
 def pytree(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass whose fields are leaves unless marked `static()`."""
+    NODE_TYPES.setdefault(cls.__name__, cls)
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+class Opaque:
+    """Holds any object in a static field. One that cannot be hashed is compared by identity."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        try:
+            self._key = (hash(value), type(value), value)
+        except TypeError:
+            self._key = (id(value), type(value), None)
+
+    def __hash__(self) -> int:
+        return self._key[0]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Opaque) and self._key == other._key
+
+    def __repr__(self) -> str:
+        return repr(self.value)
 
 
 def select(condition: Any, chosen: T, otherwise: T) -> T:
     """`jnp.where` over whole trees, with a scalar condition."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+
+
+def all_finite(tree: PyTree) -> Any:
+    return functools.reduce(operator.and_, (jnp.isfinite(x).all() for x in jax.tree.leaves(tree)))
 
 
 def take(tree: T, index: Any) -> T:
@@ -35,6 +66,29 @@ def take(tree: T, index: Any) -> T:
 def is_traced(tree: PyTree) -> bool:
     """Whether any leaf stands for a value that is not known yet."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def on_host(tree: T) -> T:
+    """The tree with NumPy leaves. Keys, which NumPy cannot hold, stay as they are."""
+    return jax.tree.map(lambda leaf: leaf if is_key(leaf) else np.asarray(leaf), tree)
+
+
+def is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def rows(tree: PyTree) -> Any:
+    """All numbers of a tree whose leaves end in the chain axis, as one (number, chain) matrix."""
+    xp = namespace(tree)
+    leaves = [xp.asarray(leaf, default_float()) for leaf in jax.tree.leaves(tree)]
+    return xp.concatenate(
+        [leaf.reshape(math.prod(leaf.shape[:-1]), leaf.shape[-1]) for leaf in leaves]
+    )
+
+
+def namespace(tree: PyTree) -> Any:
+    """NumPy for known values, which it handles with no compiling, and `jax.numpy` otherwise."""
+    return jnp if is_traced(tree) else np
 
 
 def default_float() -> np.dtype:

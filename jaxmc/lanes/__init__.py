@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jaxmc.lanes.interpreter import Interpreter
 from jaxmc.lanes.values import CHAIN_AXIS, Value
 from jaxmc.pytrees import PyTree
+from jaxmc.tracing import trace
 
 __all__ = ["CHAIN_AXIS", "chains_first", "chains_last", "map_chains", "one_chain"]
 
@@ -25,8 +26,7 @@ def map_chains(fn: Callable[..., Any], *args: PyTree) -> Any:
         return jax.vmap(fn, -1, -1, axis_name=CHAIN_AXIS)(*args)
     leaves = jax.tree.leaves(args)
     size = leaves[0].shape[-1]
-    trace = jax.make_jaxpr(fn, axis_env=[(CHAIN_AXIS, size)], return_shape=True)
-    program, shapes = trace(*one_chain(args))
+    program, shapes = trace(fn, *one_chain(args), axis_env=[(CHAIN_AXIS, size)], return_shape=True)
     outputs = Interpreter(size).run(program, [Value(leaf, True) for leaf in leaves])
     return jax.tree.unflatten(jax.tree.structure(shapes), [out.spread(size) for out in outputs])
 

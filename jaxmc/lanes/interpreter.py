@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jaxmc.lanes.rules import RULES
 from jaxmc.lanes.values import CHAIN_AXIS, Value
+from jaxmc.tracing import reached_outputs
 
 Program = Any  # A jaxpr with its constants; the class differs between JAX versions.
 
@@ -66,7 +67,9 @@ class Interpreter:
 
     def _while(self, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
         test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
-        first_body, first_carry = np.cumsum([eqn.params["cond_nconsts"], eqn.params["body_nconsts"]])
+        first_body, first_carry = np.cumsum(
+            [eqn.params["cond_nconsts"], eqn.params["body_nconsts"]]
+        )
         test_consts, body_consts = args[:first_body], args[first_body:first_carry]
         flags = _mapped_carry(body, _flags(body_consts), _flags(args[first_carry:]), [])
         (ragged,) = _mapped_outputs(test, _flags(test_consts) + flags)
@@ -112,7 +115,9 @@ class Interpreter:
         if index.mapped:
             results = zip(*(self.run(branch, operands) for branch in branches), strict=True)
             return [
-                Value(lax.select_n(index.spread(self.size, cases[0].shape), *self._all(cases)), True)
+                Value(
+                    lax.select_n(index.spread(self.size, cases[0].shape), *self._all(cases)), True
+                )
                 for cases in results
             ]
         per_branch = [_mapped_outputs(branch, _flags(operands)) for branch in branches]
@@ -149,11 +154,7 @@ def _count_same_rank(outer: Sequence[Any], inner: Sequence[Any]) -> int:
 
 def _mapped_outputs(program: Program, flags: list[bool]) -> list[bool]:
     """Which outputs may differ between chains, given which inputs do."""
-    mapped = {id(var) for var, flag in zip(program.jaxpr.invars, flags, strict=True) if flag}
-    for eqn in program.jaxpr.eqns:
-        if _is_about_chains(eqn, "axis_index") or any(id(atom) in mapped for atom in eqn.invars):
-            mapped.update(map(id, eqn.outvars))
-    return [id(atom) in mapped for atom in program.jaxpr.outvars]
+    return reached_outputs(program, flags, lambda eqn: _is_about_chains(eqn, "axis_index"))
 
 
 def _mapped_carry(
