@@ -1,0 +1,1 @@
+"""Learning from all chains at once. Arrays here have the chain axis last."""

@@ -1,0 +1,117 @@
+"""Whitening maps. Each is a matrix F with F F' the covariance, or inverse mass, it stands for."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxmc.pytrees import pytree
+
+KINDS = ("diagonal", "dense", "low_rank")
+# Beyond this, two dense products cost more than a typical gradient.
+_MOST_DENSE = 160
+_RANK = 24
+
+
+class Metric:
+    def color(self, white: Array) -> Array:
+        """F times a vector: a step in whitened units as a step in coordinates."""
+        raise NotImplementedError
+
+    def pull(self, gradient: Array) -> Array:
+        """F' times a vector: a gradient in whitened units."""
+        raise NotImplementedError
+
+    def whiten(self, step: Array) -> Array:
+        """The inverse of `color`."""
+        raise NotImplementedError
+
+
+@pytree
+class Diagonal(Metric):
+    scale: Array
+
+    def color(self, white: Array) -> Array:
+        return self.scale * white
+
+    pull = color
+
+    def whiten(self, step: Array) -> Array:
+        return step / self.scale
+
+
+@pytree
+class Dense(Metric):
+    factor: Array
+    inverse: Array
+
+    def color(self, white: Array) -> Array:
+        return self.factor @ white
+
+    def pull(self, gradient: Array) -> Array:
+        return self.factor.T @ gradient
+
+    def whiten(self, step: Array) -> Array:
+        return self.inverse @ step
+
+
+@pytree
+class LowRank(Metric):
+    """A diagonal scale after stretching along a few orthonormal directions."""
+
+    scale: Array
+    directions: Array
+    stretch: Array
+
+    def _stretched(self, vector: Array, stretch: Array) -> Array:
+        def apply() -> Array:
+            return vector + self.directions @ ((stretch - 1) * (self.directions.T @ vector))
+
+        # Many large posteriors need no direction, and then the products are most of the cost.
+        return lax.cond((stretch != 1).any(), apply, lambda: vector)
+
+    def color(self, white: Array) -> Array:
+        return self.scale * self._stretched(white, self.stretch)
+
+    def pull(self, gradient: Array) -> Array:
+        return self._stretched(self.scale * gradient, self.stretch)
+
+    def whiten(self, step: Array) -> Array:
+        return self._stretched(step / self.scale, 1 / self.stretch)
+
+
+def identity(dimension: int, kind: str | None = None) -> Metric:
+    """The metric to start from: of the given kind, or the richest that is affordable."""
+    if kind is None:
+        kind = "dense" if dimension <= _MOST_DENSE else "low_rank"
+    if kind == "diagonal" or dimension == 1:
+        return Diagonal(jnp.ones(dimension))
+    if kind == "dense":
+        return Dense(jnp.eye(dimension), jnp.eye(dimension))
+    rank = min(_RANK, dimension)
+    return LowRank(jnp.ones(dimension), jnp.eye(dimension, rank), jnp.ones(rank))
+
+
+def from_covariance(covariance: Any) -> Metric:
+    """The metric for a vector of variances or a covariance matrix."""
+    covariance = np.asarray(covariance, float)
+    if covariance.ndim <= 1 and (covariance > 0).all() and np.isfinite(covariance).all():
+        return Diagonal(np.sqrt(covariance))
+    is_symmetric = covariance.ndim == 2 and np.allclose(covariance, covariance.T, rtol=1e-4)
+    if not (is_symmetric and np.linalg.eigvalsh(covariance)[0] > 0):
+        raise ValueError(
+            "inverse_mass_matrix must be a vector of positive variances or a symmetric positive "
+            f"definite matrix, but got {covariance}."
+        )
+    factor = np.linalg.cholesky(covariance)
+    return Dense(factor, np.linalg.inv(factor))
+
+
+def require_dimension(metric: Metric, dimension: int, label: str) -> None:
+    shape = jnp.shape(metric.factor if isinstance(metric, Dense) else metric.scale)  # type: ignore[attr-defined]
+    if shape[:1] not in ((), (dimension,)):
+        raise ValueError(
+            f"The kernel's metric is for {shape[0]} unconstrained numbers, but {label} has "
+            f"{dimension}. Give one of the right size, or a new kernel that learns its own."
+        )
