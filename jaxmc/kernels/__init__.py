@@ -1,0 +1,1 @@
+"""Markov transitions, each written for one chain."""

@@ -1,0 +1,110 @@
+"""Test a claimed full conditional against the joint density."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmc.kernels import blockwise
+from jaxmc.kernels.base import Check
+from jaxmc.lanes import CHAIN_AXIS
+from jaxmc.noise import Noise
+from jaxmc.pytrees import PyTree, default_float, is_float, leaf_names
+from jaxmc.target import Target
+from jaxmc.tracing import used_leaves
+
+Draw = Callable[[Noise, Target, PyTree], PyTree]
+
+_REPLICATES = 16
+# A right draw exceeds this with probability below 2 exp(-z^2 / 2), about 3e-8.
+_MOST_Z = 6.0
+_ADVICE = (
+    "Look for a variance given as a standard deviation, a scale given as a rate, or a term that "
+    "is in one and not the other. If other variables are integrated out, pass collapsed=True."
+)
+
+
+def involves_auxiliary(draw: Draw, noise: Noise, target: Target, position: PyTree) -> bool:
+    """Whether the block is, or reads, a variable that the log density leaves out."""
+    whole = target.whole(position)
+    in_joint = used_leaves(lambda p: target.call(target.function, p), whole)  # type: ignore[arg-type]
+    if all(in_joint):
+        return False
+    read = used_leaves(lambda p: draw(noise, *_split(target, p)), whole)
+    own = leaf_names(position)
+    triples = zip(leaf_names(whole), in_joint, read, strict=True)
+    return any(
+        not is_in_joint and (is_read or name in own) for name, is_in_joint, is_read in triples
+    )
+
+
+def _split(target: Target, whole: PyTree) -> tuple[Target, PyTree]:
+    return (
+        target.replace(given=None).block(target.names, whole) if target.names else (target, whole)
+    )
+
+
+def ratio_check(distribution: Any, noise: Noise, target: Target, position: PyTree) -> Check:
+    """As a Metropolis-Hastings proposal, a full conditional has a ratio of exactly 1."""
+    drawn = jax.vmap(lambda i: blockwise.draw(distribution, noise.at(i)))(jnp.arange(2))
+    current = blockwise.in_form_of(jax.tree.map(lambda leaf: leaf[0], drawn), target, position)
+    values = jax.tree.map(lambda new, old: jnp.concatenate([new, old[None]]), drawn, current)
+
+    def both_densities(value: Any) -> tuple[Array, Array, Array]:
+        block = blockwise.new_position(value, target, position)
+        inside = jnp.asarray(target.contains(block))
+        return target.unchecked(block), blockwise.log_prob(distribution, value), inside
+
+    joint, claimed, inside = jax.vmap(both_densities)(values)
+    mismatch = jnp.abs((joint[:2] - joint[1:]) - (claimed[:2] - claimed[1:]))
+    sizes = jnp.nan_to_num(jnp.abs(joint) + jnp.abs(claimed), posinf=0)
+    # Constants that a model closes over may be float32 even when this check is not.
+    slack, relative = (2e-3, 5e-7) if default_float() == jnp.float64 else (5e-2, 1e-4)
+    tolerance = slack + relative * (sizes[:2] + sizes[1:])
+    # A draw that underflows where both densities are infinite says nothing about either.
+    agreed_infinite = jnp.isinf(joint) & (joint == claimed)
+    comparable = inside & ~agreed_infinite
+    mismatch = jnp.where(comparable[:2] & comparable[1:], mismatch, 0)
+    mismatch = jnp.where(jnp.isnan(mismatch), jnp.inf, mismatch)
+    message = (
+        f"The conditional for {target.label} does not match log_density: between two values of "
+        f"the block their log densities change by amounts that differ by {{size:.3g}}. {_ADVICE}"
+    )
+    return Check((mismatch / tolerance).max(), mismatch.max(), message)
+
+
+def balance_check(draw: Draw, noise: Noise, target: Target, position: PyTree) -> Check | None:
+    """A Metropolis move from an exact draw is as likely to go one way as the opposite way."""
+    if any(used_leaves(lambda block: draw(noise, target, block), position)):
+        return None  # It reads its own value, so it is a Markov move rather than a fresh draw.
+    size = sum(leaf.size for leaf in jax.tree.leaves(position))
+
+    def change(noise: Noise) -> Array:
+        draws = jax.vmap(lambda i: draw(noise.at(i), target, position))(jnp.arange(3))
+        start = jax.tree.map(lambda leaf: leaf[0], draws)
+        moved = jax.tree.map(lambda leaf: _displace(leaf, size), draws)
+        before, after = jax.vmap(target)(jax.tree.map(lambda *x: jnp.stack(x), start, moved))
+        pairs = zip(jax.tree.leaves(moved), jax.tree.leaves(start), strict=True)
+        shift = sum((new.astype(float) - old).sum() for new, old in pairs)
+        accepted = (-noise.exponential() < after - before) & target.contains(start)
+        return jnp.where(accepted, jnp.sign(jnp.stack([after - before, shift])), 0)
+
+    signs = lax.all_gather(
+        lax.map(lambda i: change(noise.at(i)), jnp.arange(_REPLICATES)), CHAIN_AXIS
+    )
+    z = (jnp.abs(signs.sum((0, 1))) / jnp.sqrt(jnp.maximum((signs**2).sum((0, 1)), 1))).max()
+    message = (
+        f"The draws for {target.label} do not follow log_density: Metropolis moves from them "
+        f"drift by {{size:.1f}} standard errors. {_ADVICE}"
+    )
+    return Check(z / _MOST_Z, z, message)
+
+
+def _displace(draws: Array, size: int) -> Array:
+    """The first draw moved by the difference of the other two, which is a symmetric proposal."""
+    if draws.dtype == bool:
+        return draws[0] ^ draws[1] ^ draws[2]
+    difference = draws[1] - draws[2]
+    return draws[0] + (difference / size**0.5 if is_float(draws) else difference)

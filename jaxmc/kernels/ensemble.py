@@ -1,0 +1,116 @@
+"""Affine-invariant moves among chains: stretch (Goodman and Weare 2010) and differential
+evolution (ter Braak 2006)."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmc.chart import Chart
+from jaxmc.kernels.base import Check, Info, Kernel, Plan, require_count
+from jaxmc.kernels.metropolis import CoordinateKernel, Point, accept_or_reject
+from jaxmc.lanes import CHAIN_AXIS
+from jaxmc.noise import Noise
+from jaxmc.pytrees import PyTree, pytree, select, static
+from jaxmc.target import Target
+
+_STRETCH_SHARE = 0.15
+# A whole difference between two chains carries a third from one's mode to the other's.
+_JUMP_SHARE = 0.05
+_LONGEST_STRETCH = 2.0
+
+
+def ensemble(size: int | None = None) -> Kernel:
+    """Gradient-free moves that use other chains' positions, so that no scale needs tuning.
+
+    The chains form independent ensembles of `size`; in each, one half moves while the other
+    holds still. By default `size` is the smallest even divisor of the number of chains with at
+    least six chains per dimension. In your own loop, map `step` with `axis_name="chains"`.
+    """
+    if size is not None and require_count("size", size, 4) % 2:
+        raise ValueError(f"An ensemble has two equal halves, so its size cannot be {size}.")
+    return Ensemble(size and int(size))
+
+
+@pytree
+class Ensemble(CoordinateKernel):
+    size: int | None = static(default=None)
+
+    def _size(self, dimension: int, num_chains: int | None) -> int:
+        # Each half must span the space by itself.
+        least, wanted = 2 * dimension + 2, max(32, 6 * dimension)
+        if num_chains is None:
+            num_chains = self.size or 1 << (wanted - 1).bit_length()
+        sizes = [self.size] if self.size else range(least, num_chains + 1, 2)
+        sizes = [size for size in sizes if size >= least and num_chains % size == 0]
+        if not sizes:
+            raise ValueError(
+                f"ensemble needs an even number of at least {least} chains in each ensemble for "
+                f"{dimension} dimensions, and whole ensembles, but there are {num_chains} chains. "
+                f"Pass num_chains={max(128, 2 * least)} or leave it out."
+            )
+        return next((size for size in sizes if size >= wanted), sizes[-1])
+
+    def _team(self, coordinates: Array) -> tuple[Array, int, Array]:
+        """All chains' coordinates, the ensemble size, and this chain's index."""
+        try:
+            everyone = lax.all_gather(coordinates, CHAIN_AXIS)
+        except NameError:
+            raise ValueError(
+                f"ensemble moves chains together. Map it with axis_name={CHAIN_AXIS!r} in jax.vmap."
+            ) from None
+        return everyone, self._size(coordinates.size, len(everyone)), lax.axis_index(CHAIN_AXIS)
+
+    def move(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
+        chart = Chart(target, state.position)
+        kind, first, second, length = noise.uniform((4,))
+
+        def half_step(half: Any, carry: tuple[Point, Any]) -> tuple[Point, Any]:
+            state, _ = carry
+            everyone, size, index = self._team(state.coordinates)
+            one = (first * (size // 2)).astype(jnp.int32) % (size // 2)
+            other = (one + 1 + (second * (size // 2 - 1)).astype(jnp.int32)) % (size // 2)
+            partners = everyone[index - index % size + 1 - index % 2 + 2 * jnp.stack([one, other])]
+            coordinates, log_volume = _propose(state.coordinates, partners, kind, length)
+            proposal = Point.at(chart, coordinates)
+            log_ratio = proposal.log_ratio(state) + log_volume
+            return select(
+                index % 2 == half, accept_or_reject(noise, state, proposal, log_ratio), carry
+            )
+
+        blank = {"acceptance": jnp.bool_(False), "nan_proposal": jnp.bool_(False)}
+        state, stats = lax.fori_loop(0, 2, half_step, (state, blank))
+        return state, Info(stats)
+
+    def prepare(self, target: Target, position: PyTree, num_chains: int) -> tuple[Self, Any]:
+        return replace(self, size=self._size(Chart(target, position).dimension, num_chains)), None
+
+    def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
+        dimension = Chart(target, position).dimension
+        length = min(500 + 250 * dimension, 20_000)
+        return Plan(length // 2 + 200, length, self._size(dimension, num_chains))
+
+    def check(self, noise: Noise, target: Target, position: PyTree) -> Check:
+        everyone, size, _ = self._team(Chart(target, position).coordinates(position))
+        teams = everyone.reshape(-1, size, everyone.shape[-1])
+        offsets = teams - teams[:, :1]
+        offsets = jnp.nan_to_num(offsets / jnp.linalg.norm(offsets, axis=1, keepdims=True))
+        rank = (jnp.linalg.svd(offsets, compute_uv=False) > 1e-5).sum(-1).min()
+        message = (
+            f"The starts of an ensemble span only {{size:.0f}} of the {teams.shape[-1]} dimensions "
+            f"of {target.label}, and its moves could never leave them. Start the chains at "
+            "distinct, scattered points, or give one position for them to be scattered around."
+        )
+        return Check(2.0 * (rank < teams.shape[-1]), rank.astype(float), message)
+
+
+def _propose(x: Array, partners: Array, kind: Array, length: Array) -> tuple[Array, Array]:
+    """New coordinates, and the log of the volume factor that the move needs."""
+    stretch = (1 + (_LONGEST_STRETCH - 1) * length) ** 2 / _LONGEST_STRETCH
+    gamma = jnp.where(kind > 1 - _JUMP_SHARE, 1, 2.38 / (2 * x.size) ** 0.5 * (0.6 + 0.8 * length))
+    stretches = kind < _STRETCH_SHARE
+    step = jnp.where(
+        stretches, (stretch - 1) * (x - partners[0]), gamma * (partners[0] - partners[1])
+    )
+    return x + step, jnp.where(stretches, (x.size - 1) * jnp.log(stretch), 0)

@@ -1,0 +1,191 @@
+"""Hamiltonian Monte Carlo and MALA, tuned across chains."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmc.chart import Chart
+from jaxmc.kernels.base import Info, Kernel, Plan, require_count, require_positive
+from jaxmc.kernels.hamiltonian import GradientPoint, fly, gradient_point
+from jaxmc.noise import Noise
+from jaxmc.pytrees import PyTree, pytree, static
+from jaxmc.target import Target
+from jaxmc.tuning import metric as metrics
+from jaxmc.tuning.clock import SEARCH_ENDS, Clock
+from jaxmc.tuning.history import History, explained_by
+from jaxmc.tuning.shape import Cloud, learn_shape
+from jaxmc.tuning.step_size import steer
+from jaxmc.tuning.trajectory import Flight, LengthTuning, find_widest
+
+# Trajectories stay this short while chains search, since each will soon be tuned differently.
+_SEARCH_STEPS = 6
+
+
+def hmc(
+    step_size: float | None = None,
+    trajectory_length: float | None = None,
+    inverse_mass_matrix: Any = None,
+    *,
+    metric: str | None = None,
+    target_acceptance: float = 0.8,
+    max_steps: int = 1000,
+) -> Kernel:
+    """Hamiltonian Monte Carlo in which all chains take the same, jittered, number of steps.
+
+    Whatever is left as None is learned during warm-up and then frozen.
+
+    Args:
+        step_size: The longest leapfrog step, in the units of the metric.
+        trajectory_length: The mean duration of a trajectory, in the same units. Each one lasts
+            between half and one and a half times as long.
+        inverse_mass_matrix: Fixes the metric: variances, or a covariance matrix, of the
+            unconstrained coordinates.
+        metric: Which kind of metric to learn: "diagonal", "dense" or "low_rank". By default it is
+            dense up to 160 dimensions, and diagonal plus low rank above that.
+        target_acceptance: The acceptance rate to tune for. Divergences raise it by themselves.
+        max_steps: The most leapfrog steps in a trajectory.
+    """
+    require_positive("step_size", step_size)
+    require_positive("trajectory_length", trajectory_length)
+    if metric not in (None, *metrics.KINDS):
+        raise ValueError(
+            f"metric must be one of {metrics.KINDS}, not {metric!r}. To fix it, pass "
+            "inverse_mass_matrix= instead."
+        )
+    if not 0 < target_acceptance < 1:
+        raise ValueError(f"target_acceptance must be between 0 and 1, not {target_acceptance}.")
+    fixed = None if inverse_mass_matrix is None else metrics.from_covariance(inverse_mass_matrix)
+    settings = {"step_size": step_size, "trajectory_length": trajectory_length, "metric": fixed}
+    return Hmc(
+        step_size,
+        trajectory_length,
+        fixed,
+        learns=tuple(name for name, value in settings.items() if value is None),
+        metric_kind=metric,
+        target_acceptance=float(target_acceptance),
+        max_steps=require_count("max_steps", max_steps, 1),
+    )
+
+
+def mala(
+    step_size: float | None = None, inverse_mass_matrix: Any = None, *, metric: str | None = None
+) -> Kernel:
+    """The Metropolis-adjusted Langevin algorithm: HMC with a single leapfrog step.
+
+    It proposes `x + step_size**2 / 2 * gradient + step_size * noise` in the units of the metric.
+    The arguments are those of `hmc`.
+    """
+    return hmc(
+        step_size, 1.0, inverse_mass_matrix, metric=metric, target_acceptance=0.6, max_steps=1
+    )
+
+
+@pytree
+class Hmc(Kernel):
+    """`search_steps` is zero except early in warm-up, when it limits the trajectories."""
+
+    step_size: Any
+    trajectory_length: Any
+    metric: metrics.Metric | None
+    search_steps: Any = 0
+    learns: tuple[str, ...] = static(default=())
+    metric_kind: str | None = static(default=None)
+    target_acceptance: float = static(default=0.8)
+    max_steps: int = static(default=1000)
+
+    def _filled(self, chart: Chart) -> Self:
+        metric = self.metric or metrics.identity(chart.dimension, self.metric_kind)
+        metrics.require_dimension(metric, chart.dimension, chart.target.label)
+        size = 0.5 / chart.dimension**0.25 if self.step_size is None else self.step_size
+        length = 1.6 if self.trajectory_length is None else self.trajectory_length
+        size, length, metric = jax.tree.map(lambda x: jnp.asarray(x, float), (size, length, metric))
+        steps = jnp.int32(self.search_steps)
+        return replace(
+            self, step_size=size, trajectory_length=length, metric=metric, search_steps=steps
+        )
+
+    def enter(
+        self, target: Target, position: PyTree, previous: Any = None, log_density: Any = None
+    ) -> GradientPoint:
+        return gradient_point(target, position, previous)
+
+    def move(self, noise: Noise, target: Target, state: GradientPoint) -> tuple[Any, Info]:
+        kernel = self._filled(Chart(target, state.position))
+        assert kernel.metric is not None
+        searching = kernel.search_steps > 0
+        step_size, num_steps = kernel._schedule(noise.shared())
+        caution = jnp.where(searching, state.caution, 1)
+        state, stats, flight = fly(
+            noise, target, state, kernel.metric, step_size, num_steps, searching
+        )
+        feedback = (state.cloud(target, state.gradient), flight, stats["diverging"], caution)
+        return state, Info(stats, feedback)
+
+    def _schedule(self, noise: Noise) -> tuple[Array, Any]:
+        """This iteration's step size and number of steps."""
+        if self.max_steps == 1:
+            return self.step_size, 1
+        duration = self.trajectory_length * (0.5 + noise.uniform())
+        most = jnp.where(self.search_steps > 0, self.search_steps, self.max_steps)
+        num_steps = jnp.clip(jnp.ceil(duration / self.step_size), 1, most)
+        return jnp.minimum(duration / num_steps, self.step_size), num_steps.astype(jnp.int32)
+
+    def prepare(self, target: Target, position: PyTree, num_chains: int) -> tuple[Self, Any]:
+        chart = Chart(target, position)
+        kernel = self._filled(chart)
+        assert kernel.metric is not None
+        history = History.empty(kernel.metric, chart.dimension, num_chains, gradients=True)
+        return kernel, (history, LengthTuning.start(chart.dimension)) if self.learns else None
+
+    def tune(
+        self,
+        tuning: tuple[History, LengthTuning],
+        feedback: tuple[Cloud, Flight, Array, Array],
+        clock: Clock,
+    ) -> tuple[Self, Any]:
+        assert self.metric is not None
+        (history, lengths), (cloud, flights, diverging, caution) = tuning, feedback
+        explained = explained_by(cloud.context, cloud.coordinates)
+        lengths = lengths.update(flights, explained, clock)
+        is_fixed = "metric" not in self.learns
+        metric, history, widest = learn_shape(
+            self.metric, history, cloud, explained, clock, is_fixed, lengths.widest, find_widest
+        )
+        lengths = replace(lengths, widest=widest)
+        length = (
+            lengths.length(clock) if "trajectory_length" in self.learns else self.trajectory_length
+        )
+        surplus = self._surplus(flights, diverging, caution, clock)
+        step_size = steer(self.step_size, surplus, clock, diverging.size)
+        # Beyond the longest trajectory the step size has no effect, so nothing would stop it.
+        step_size = jnp.minimum(step_size, 1.5 * length if self.max_steps > 1 else jnp.inf)
+        learned = {"step_size": step_size, "trajectory_length": length, "metric": metric}
+        search_steps = jnp.where(
+            clock.fraction < SEARCH_ENDS, min(_SEARCH_STEPS, self.max_steps), 0
+        ).astype(jnp.int32)
+        kernel = replace(self, **{name: learned[name] for name in self.learns})
+        return replace(kernel, search_steps=search_steps), (history, lengths)
+
+    def _surplus(self, flights: Flight, diverging: Array, caution: Array, clock: Clock) -> Array:
+        """How much more is accepted than need be."""
+        # A wall is avoided by a shorter trajectory where that is learned, not by a smaller step.
+        counted = ~flights.hit_wall | ("trajectory_length" not in self.learns)
+        goal = jnp.where(flights.hit_wall.mean() > 0.2, 0.5, 1) * self.target_acceptance
+        goal = self.target_acceptance if "trajectory_length" in self.learns else goal
+        surplus = (counted * (flights.acceptance * caution**0.25 - goal)).mean()
+        most_penalty = 0.9 * (1 - self.target_acceptance)
+        penalty = jnp.minimum(40 * diverging.mean(), most_penalty)
+        return surplus - jnp.where(clock.searching, -0.1, penalty)
+
+    def freeze(self) -> Self:
+        return replace(self, search_steps=np.zeros(np.shape(self.search_steps), np.int32))
+
+    def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
+        dimension = Chart(target, position).dimension
+        if self.max_steps == 1:
+            return Plan(int(200 * dimension**0.3) + 100, int(700 * dimension**0.3))
+        return Plan(num_warmup=150 if dimension <= 50 else 200, num_draws=500)

@@ -1,0 +1,71 @@
+"""A Metropolis walk on the integers, for counts with no upper bound."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from jaxmc.kernels.base import Info, Kernel, Plan, State, require_positive
+from jaxmc.kernels.metropolis import accept_or_reject, acceptance_probability
+from jaxmc.noise import Noise
+from jaxmc.pytrees import PyTree, pytree, static
+from jaxmc.target import Target
+from jaxmc.tuning.clock import Clock
+from jaxmc.tuning.step_size import steer
+
+_GOAL = 0.44
+_SCALE_LIMITS = (0.5, 1e8)
+
+
+def integer_walk(scale: float | None = None) -> Kernel:
+    """Metropolis steps on whole numbers, one site after another.
+
+    A step is a Gaussian with standard deviation `scale`, rounded away from zero. None learns a
+    scale for each site.
+    """
+    require_positive("scale", scale)
+    return IntegerWalk(scale, learns=scale is None)
+
+
+@pytree
+class IntegerWalk(Kernel):
+    scale: Any
+    learns: bool = static()
+
+    def _scales(self, size: int) -> Array:
+        return jnp.broadcast_to(jnp.asarray(1 if self.scale is None else self.scale, float), size)
+
+    def move(self, noise: Noise, target: Target, state: State) -> tuple[State, Info]:
+        sites, unravel = ravel_pytree(state.position)
+        steps = self._scales(sites.size) * noise.normal((sites.size,))
+        steps = (jnp.sign(steps) * jnp.ceil(jnp.abs(steps))).astype(sites.dtype)
+
+        def update(current: tuple[Array, Array], site: Array) -> tuple[Any, Any]:
+            sites, log_density = current
+            moved = lax.dynamic_update_index_in_dim(sites, sites[site] + steps[site], site, 0)
+            proposal = (moved, target(unravel(moved)))
+            log_ratio = proposal[1] - log_density
+            current, stats = accept_or_reject(noise.at(site), current, proposal, log_ratio)
+            return current, (stats, acceptance_probability(log_ratio))
+
+        start = (sites, state.log_density)
+        (sites, log_density), (stats, chances) = lax.scan(update, start, jnp.arange(sites.size))
+        stats = {name: value.mean(dtype=float) for name, value in stats.items()}
+        return State(unravel(sites), log_density), Info(stats, chances)
+
+    def prepare(self, target: Target, position: PyTree, num_chains: int) -> tuple[Self, Any]:
+        scale = self._scales(ravel_pytree(position)[0].size)
+        return replace(self, scale=scale), jnp.zeros(()) if self.learns else None
+
+    def tune(self, tuning: Any, feedback: Array, clock: Clock) -> tuple[Self, Any]:
+        scale = steer(self.scale, feedback.mean(-1) - _GOAL, clock, feedback.shape[-1])
+        return replace(self, scale=jnp.clip(scale, *_SCALE_LIMITS)), tuning
+
+    def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
+        return Plan(num_warmup=300, num_draws=1000)
+
+    def discrete_types(self, target: Target, position: PyTree) -> list[Any]:
+        return [int] * len(jax.tree.leaves(position))

@@ -1,0 +1,107 @@
+"""Random-walk Metropolis with Gaussian steps."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmc.chart import Chart
+from jaxmc.inputs import as_arrays
+from jaxmc.kernels.base import Info, Kernel, Plan, require_positive
+from jaxmc.kernels.learned_steps import LearnedSteps
+from jaxmc.kernels.metropolis import (
+    CoordinateKernel,
+    Point,
+    accept_or_reject,
+    acceptance_probability,
+)
+from jaxmc.noise import Noise
+from jaxmc.pytrees import PyTree, namespace, pytree
+from jaxmc.target import Target
+from jaxmc.variables import quoted, require_known, variables
+
+
+def random_walk(scale: Any = None) -> Kernel:
+    """Metropolis with Gaussian steps in unconstrained coordinates.
+
+    Args:
+        scale: The standard deviation of a step, never tuned: a number, a vector with one entry
+            per coordinate, or a dict by variable name. None learns a size and a covariance.
+    """
+    if scale is None:
+        return RandomWalk()
+    scale = as_arrays(scale, "scale")
+    require_positive("scale", scale)
+    return FixedWalk(jax.tree.map(lambda leaf: namespace(leaf).asarray(leaf, float), scale))
+
+
+def _walk(noise: Noise, chart: Chart, state: Point, step: Array) -> tuple[Point, Any, Array]:
+    proposal = Point.at(chart, state.coordinates + step)
+    # A symmetric proposal cancels out of the Hastings ratio.
+    log_ratio = proposal.log_ratio(state)
+    return *accept_or_reject(noise, state, proposal, log_ratio), log_ratio
+
+
+def _plan(dimension: int) -> Plan:
+    # A tuned walk needs about 3.5 steps per dimension for each independent draw.
+    return Plan(min(400 + 100 * dimension, 20_000), min(500 + 250 * dimension, 20_000))
+
+
+@pytree
+class RandomWalk(LearnedSteps):
+    def first_step_size(self, dimension: int) -> float:
+        return 2.38 / dimension**0.5
+
+    def move(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
+        chart = Chart(target, state.position)
+        size, metric = self._steps(chart)
+        step = size * metric.color(noise.normal((chart.dimension,)))
+        state, stats, log_ratio = _walk(noise, chart, state, step)
+        # The best rate falls from 0.44 in one dimension to 0.234 in many.
+        surplus = acceptance_probability(log_ratio) - (0.234 + 0.206 / chart.dimension)
+        return state, Info(stats, (state.cloud(target), surplus))
+
+    def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
+        return _plan(Chart(target, position).dimension)
+
+
+@pytree
+class FixedWalk(CoordinateKernel):
+    scale: PyTree
+
+    def move(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
+        chart = Chart(target, state.position)
+        step = self._scales(chart, state.position) * noise.normal((chart.dimension,))
+        state, stats, _ = _walk(noise, chart, state, step)
+        return state, Info(stats)
+
+    def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
+        chart = Chart(target, position)
+        jax.eval_shape(lambda: self._scales(chart, position))
+        return _plan(chart.dimension)
+
+    def _scales(self, chart: Chart, position: PyTree) -> Array:
+        if hasattr(self.scale, "shape"):
+            is_array = len(chart.sizes) == 1 and np.shape(self.scale) == chart.shapes[0]
+            flat = jnp.ravel(self.scale) if is_array else self.scale
+            return _fit(flat, (chart.dimension,), chart.target.label)
+        if isinstance(self.scale, Mapping):
+            require_known(self.scale, variables(position), "scale")
+            if missing := [name for name in variables(position) if name not in self.scale]:
+                raise ValueError(f"scale has no entry for {quoted(missing)}. Give one for each.")
+        scales = jax.tree.leaves(jax.tree.broadcast(self.scale, position))
+        pairs = zip(scales, chart.shapes, strict=True)
+        return jnp.concatenate([_fit(*pair, "its variable").ravel() for pair in pairs])
+
+
+def _fit(scale: Any, shape: tuple[int, ...], label: str) -> Array:
+    try:
+        return jnp.broadcast_to(jnp.asarray(scale, float), shape)
+    except ValueError:
+        raise ValueError(
+            f"scale has shape {np.shape(scale)}, but {label} has unconstrained shape {shape}. "
+            "Give one standard deviation or one for each number; random_walk() learns a covariance."
+        ) from None
