@@ -1,5 +1,6 @@
-"""Many-chain MCMC for JAX."""
+"""Many-chain MCMC for JAX: fast, checked, with first-class Gibbs sampling and gradients."""
 
+from jaxmc import diagnostics, dist, plot
 from jaxmc.constraints import (
     correlation_cholesky,
     integers,
@@ -10,19 +11,67 @@ from jaxmc.constraints import (
     positive_ordered,
     simplex,
 )
+from jaxmc.external import external
+from jaxmc.kernels.base import Info, Kernel, State
+from jaxmc.kernels.conditional import conditional, conditional_draw
+from jaxmc.kernels.discrete import discrete
+from jaxmc.kernels.elliptical_slice import elliptical_slice
+from jaxmc.kernels.ensemble import ensemble
+from jaxmc.kernels.gibbs import gibbs, mixture
+from jaxmc.kernels.hmc import hmc, mala
+from jaxmc.kernels.integer_walk import integer_walk
+from jaxmc.kernels.metropolis_hastings import metropolis_hastings
+from jaxmc.kernels.random_walk import random_walk
+from jaxmc.kernels.repeat import repeat
+from jaxmc.kernels.slice_sampler import slice_sampler
+from jaxmc.kernels.tempered import tempered
+from jaxmc.run.problems import Problem, SamplingWarning
+from jaxmc.run.result import Result
+from jaxmc.run.sample import load, resume, sample
+from jaxmc.run.session import interrupted
+from jaxmc.run.starts import per_chain
+from jaxmc.target import Target
+
+__version__ = "0.1.0"
 
 __all__ = [
+    "Info",
+    "Kernel",
+    "Problem",
+    "Result",
     "SamplingWarning",
+    "State",
+    "Target",
+    "conditional",
+    "conditional_draw",
     "correlation_cholesky",
+    "diagnostics",
+    "discrete",
+    "dist",
+    "elliptical_slice",
+    "ensemble",
+    "external",
+    "gibbs",
+    "hmc",
+    "integer_walk",
     "integers",
+    "interrupted",
     "interval",
+    "load",
+    "mala",
+    "metropolis_hastings",
+    "mixture",
     "ordered",
+    "per_chain",
+    "plot",
     "positive",
     "positive_definite",
     "positive_ordered",
+    "random_walk",
+    "repeat",
+    "resume",
+    "sample",
     "simplex",
+    "slice_sampler",
+    "tempered",
 ]
-
-
-class SamplingWarning(UserWarning):
-    """A run found a problem."""

@@ -1,0 +1,1 @@
+"""Running a kernel: starts, warm-up, draws, checks, results and storage."""

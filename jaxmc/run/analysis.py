@@ -1,0 +1,155 @@
+"""Trace the user's model once, to validate it and to learn what a run of it needs."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmc.closures import Snapshot
+from jaxmc.inputs import cast, fix_integers
+from jaxmc.kernels.base import Kernel, Plan, discrete_leaves, typed_position
+from jaxmc.kernels.default import default_kernel
+from jaxmc.noise import Noise
+from jaxmc.pytrees import Opaque, PyTree, is_traced, leaf_names
+from jaxmc.run import loops
+from jaxmc.run.job import Job, Model
+from jaxmc.run.starts import Drawn, Start
+from jaxmc.run.tally import Layout, Shapes
+from jaxmc.target import Target
+from jaxmc.tracing import digest_program, trace
+
+_LEAST_CHAINS = 128
+_LEAST_TEAMS = 4
+_REMEMBERED = 64
+
+
+@dataclass
+class Analysis:
+    """`begun` has the shapes that `loops.begin` returns, and the digests hash the user's code."""
+
+    default_kernel: Kernel | None
+    fixes_integers: bool
+    position: PyTree
+    discrete: tuple[bool, ...]
+    plan: Plan
+    num_chains: int
+    begun: tuple[Any, ...]
+    layout: Layout
+    has_checks: bool
+    digest: str
+    start_digest: str
+    closes_over_tracers: bool
+    reach: Snapshot | None = None
+
+    def inputs(self, model: Model, noise: Noise) -> tuple[Job, Kernel, Start]:
+        """The model as arguments for compiled programs, in the current precision."""
+        kernel = cast(model.kernel or self.default_kernel)
+        job = Job(_target(model, self.fixes_integers), noise, Opaque(model.keep), self.discrete)
+        return job, kernel, model.start.typed(self.position)
+
+    def remember(self, model: Model) -> None:
+        """Note what the model's functions can reach, now that tracing them is over."""
+        self.reach = _reach(model)
+
+
+_known: OrderedDict[Any, Analysis] = OrderedDict()
+
+
+def analyse(model: Model, num_chains: int | None, multiple: int = 1) -> Analysis:
+    """The model's analysis, reused if nothing that it depends on has changed."""
+    arguments = (model.target, model.start, model.kernel)
+    options = (Opaque(model.keep), num_chains, multiple, jax.config.jax_enable_x64)
+    for whole_numbers in (None, jax.tree.structure(fix_integers(model.target.data))):
+        known = _known.get((signature(arguments), options, whole_numbers))
+        if known and known.reach and known.reach.matches(_reach(model)):
+            return known
+    try:
+        analysis, whole_numbers = _analyse(model, num_chains, multiple, False), None
+    except (TypeError, IndexError, ValueError):
+        # Whole numbers in the data are traced like the rest, unless the model needs their values.
+        if whole_numbers == jax.tree.structure(model.target.data):
+            raise
+        analysis = _analyse(model, num_chains, multiple, True)
+    if not (analysis.closes_over_tracers or is_traced(arguments)):
+        _known[signature(arguments), options, whole_numbers] = analysis
+        while len(_known) > _REMEMBERED:
+            _known.popitem(last=False)
+    return analysis
+
+
+def signature(tree: PyTree) -> tuple[Any, ...]:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *((np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves)
+
+
+def _reach(model: Model) -> Snapshot:
+    fixed = [model.target.function, model.keep]
+    pending = [jax.tree.structure((model.target.data, model.start, model.kernel))]
+    while pending:
+        node = pending.pop()
+        pending += node.children()
+        fixed += _contents(node.node_data()[1]) if node.node_data() else []
+    return Snapshot(fixed)
+
+
+def _contents(value: Any) -> list[Any]:
+    """Static fields without their wrappers, which are made afresh for every call."""
+    if isinstance(value, tuple | list):
+        return [entry for item in value for entry in _contents(item)]
+    is_wrapper = type(value).__module__.startswith("jaxmc.") and not callable(value)
+    return _contents(getattr(value, "value", ())) if is_wrapper else [value]
+
+
+def _target(model: Model, fixes_integers: bool) -> Target:
+    data = fix_integers(model.target.data) if fixes_integers else model.target.data
+    return cast(model.target.replace(data=data))
+
+
+def _analyse(model: Model, num_chains: int | None, multiple: int, fixes: bool) -> Analysis:
+    target, noise = _target(model, fixes), Noise.placeholder()
+    example = model.start.example(target)
+    default = None if model.kernel else default_kernel(target, example)
+    kernel = cast(model.kernel or default)
+    position = typed_position(kernel, target, example)
+    target.validate(position)
+    if not sum(np.size(leaf) for leaf in jax.tree.leaves(position)):
+        raise ValueError("init holds no numbers. Give a start for each variable.")
+    position = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), position)
+    discrete = discrete_leaves(kernel, target, position)
+    job = Job(target, noise, Opaque(model.keep), tuple(n in discrete for n in leaf_names(position)))
+    start = model.start.typed(position)
+
+    def user_code(job: Job, position: PyTree) -> Any:
+        density = None if job.target.function is None else job.target(position)
+        return job.kept(position), density, kernel.user_code(job.noise, job.target, position)
+
+    program, (kept, *_) = trace(user_code, job, position, return_shape=True)
+    starting = trace(start.draw if isinstance(start, Drawn) else lambda *_: (), noise, target)
+    plan = kernel.plan(target, position, num_chains)
+    if num_chains is None:
+        unit = plan.team * multiple
+        num_chains = -(-max(_LEAST_CHAINS, _LEAST_TEAMS * plan.team) // unit) * unit
+        plan = kernel.plan(target, position, num_chains)
+    lanes = jax.ShapeDtypeStruct((num_chains,), np.uint32)
+    begun = trace(loops.begin, job, kernel, start, lanes, return_shape=True)[1]
+    _, (_, info) = trace(loops.step, job, begun[0], begun[2], lanes, np.int32(0), return_shape=True)
+    stats = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[:-1], x.dtype), info.stats)
+    closes_over_tracers = is_traced([*program.consts, *starting.consts])
+    return Analysis(
+        default_kernel=default,
+        fixes_integers=fixes,
+        position=position,
+        discrete=job.discrete,
+        plan=plan,
+        num_chains=num_chains,
+        begun=jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), begun),
+        layout=Layout(Shapes.of(kept), Shapes.of(stats), begun[2].log_density is not None),
+        has_checks=any(
+            type(p.kernel).check is not Kernel.check for p in kernel.parts(target, position)
+        ),
+        digest="" if closes_over_tracers else digest_program(program),
+        start_digest="" if closes_over_tracers else digest_program(starting),
+        closes_over_tracers=closes_over_tracers,
+    )

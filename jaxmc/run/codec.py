@@ -1,0 +1,98 @@
+"""Trees as JSON plus a list of arrays, with no pickle. No code is stored or run."""
+
+import collections
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmc.pytrees import NODE_TYPES, Opaque, is_key
+from jaxmc.variables import variables
+
+
+@dataclasses.dataclass(frozen=True)
+class NotStored:
+    """Stands where one of the user's functions or objects was."""
+
+    def __call__(self, *args: Any) -> Any:
+        raise ValueError(
+            "This kernel was loaded from disk, where functions are not stored. Build it again, "
+            "and pass it as kernel=."
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("init", "step", "sample", "log_prob"):
+            return self
+        raise AttributeError(name)
+
+
+def encode(node: Any, arrays: list[np.ndarray]) -> Any:
+    """A description of `node` for JSON. Its arrays are appended to `arrays`."""
+
+    def each(children: Any) -> list[Any]:
+        return [encode(child, arrays) for child in children]
+
+    if isinstance(node, jax.ShapeDtypeStruct):
+        return {"shape": list(node.shape), "dtype": node.dtype.name}
+    if isinstance(node, np.ndarray | np.generic | jax.Array):
+        arrays.append(np.asarray(jax.random.key_data(node) if is_key(node) else node))
+        impl = {"key": str(jax.random.key_impl(node))} if is_key(node) else {}
+        return {"array": len(arrays) - 1, **impl}
+    if node is None or isinstance(node, bool | int | float | str):
+        return node
+    if NODE_TYPES.get(type(node).__name__) is type(node) and type(node).__module__.startswith(
+        "jaxmc."
+    ):
+        fields = {
+            field.name: encode(getattr(node, field.name), arrays)
+            for field in dataclasses.fields(node)
+        }
+        return {"class": type(node).__name__, "fields": fields}
+    if isinstance(node, dict):
+        kind = "ordered" if isinstance(node, collections.OrderedDict) else "dict"
+        return {kind: each(node), "values": each(node.values())}
+    if type(node) in (list, tuple):
+        return {type(node).__name__: each(node)}
+    if jax.tree.structure(node).node_data() is None:
+        return {"not_stored": isinstance(node, Opaque)}
+    # The user's own containers come back as plain ones that hold their leaves in the same order.
+    if named := variables(node):
+        return {"record": type(node).__name__, "names": list(named), "values": each(named.values())}
+    return {"tuple": each(jax.tree.leaves(node))}
+
+
+def decode(node: Any, arrays: list[np.ndarray]) -> Any:
+    def each(children: list[Any]) -> list[Any]:
+        return [decode(child, arrays) for child in children]
+
+    match node:
+        case {"array": index, "key": impl}:
+            return jax.random.wrap_key_data(arrays[index], impl=impl)
+        case {"array": index}:
+            return arrays[index]
+        case {"shape": shape, "dtype": dtype}:
+            return jax.ShapeDtypeStruct(tuple(shape), np.dtype(dtype))
+        case {"class": name, "fields": fields}:
+            return NODE_TYPES[name](
+                **{field: decode(value, arrays) for field, value in fields.items()}
+            )
+        case {"dict": keys, "values": values}:
+            return dict(zip(each(keys), each(values), strict=True))
+        case {"ordered": keys, "values": values}:
+            return collections.OrderedDict(zip(each(keys), each(values), strict=True))
+        case {"record": name, "names": names, "values": values}:
+            return _record(name, tuple(names))(*each(values))
+        case {"list": children}:
+            return each(children)
+        case {"tuple": children}:
+            return tuple(each(children))
+        case {"not_stored": is_opaque}:
+            return Opaque(NotStored()) if is_opaque else NotStored()
+    return node
+
+
+@functools.cache
+def _record(name: str, fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple(name, fields, rename=True)

@@ -1,0 +1,241 @@
+"""The compiled programs of one run, called with host arrays and spread over the machine."""
+
+import math
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxmc.chart import Chart
+from jaxmc.inputs import cast
+from jaxmc.kernels.base import Check
+from jaxmc.noise import Noise
+from jaxmc.pytrees import PyTree, on_host, take
+from jaxmc.run import loops, rounding
+from jaxmc.run.analysis import Analysis
+from jaxmc.run.job import Model, Run, Settings
+from jaxmc.run.programs import compile_soon, in_background, num_cores, precision
+from jaxmc.run.tally import LONGEST_SEGMENT, Segment, Tally
+from jaxmc.tuning.clock import Clock
+
+# Below this many chains a group no longer fills the vector lanes; above, it outgrows the cache.
+_SMALLEST_GROUP, _LARGEST_GROUP = 16, 512
+_CHUNK_BYTES = {"cpu": 2**21, "other": 2**28}
+_CHECKED_CHAINS = 128
+
+
+def _count(value: Any) -> np.ndarray:
+    return np.asarray(value, np.int32)
+
+
+def _with_chains(tree: PyTree, count: int) -> PyTree:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((*x.shape[:-1], count), x.dtype), tree)
+
+
+def group_size(settings: Settings, mesh: Mesh | None) -> int:
+    """XLA runs a loop of small arrays on one core, so each core gets a group of chains."""
+    chains, cores = settings.num_chains, num_cores()
+    if mesh is not None or jax.default_backend() != "cpu":
+        return chains
+    groups = max(min(cores, chains // _SMALLEST_GROUP), 1)
+    groups *= math.ceil(chains / groups / _LARGEST_GROUP)
+    return math.ceil(chains / groups / settings.team) * settings.team
+
+
+class Engine:
+    def __init__(
+        self, model: Model, analysis: Analysis, settings: Settings, noise: Noise, mesh: Mesh | None
+    ) -> None:
+        self.model, self.analysis, self.settings, self.mesh = model, analysis, settings, mesh
+        job, self.kernel, self.start = analysis.inputs(model, noise)
+        self.job = job if mesh or jax.default_backend() == "cpu" else jax.device_put(job)
+        self.spread_job = replace(self.job, mesh=mesh)
+        self.lanes = np.arange(settings.num_chains, dtype=np.uint32)
+        self.is_tuned = analysis.begun[1] is not None
+        self.group = group_size(settings, mesh)
+        budget = _CHUNK_BYTES.get(jax.default_backend(), _CHUNK_BYTES["other"])
+        draws = budget // (analysis.layout.per_draw.bytes() * self.group)
+        self.chunk = min(1 << max(int(draws).bit_length() - 1, 0), LONGEST_SEGMENT)
+        self.is_probed = settings.dtype == "float32" and job.target.function is not None
+
+    def _compile(self, fn: Any, *args: Any, mesh: Mesh | None = None, **fixed: Any) -> Future[Any]:
+        return compile_soon(
+            fn, args, self.analysis.digest + self.analysis.start_digest, mesh, **fixed
+        )
+
+    def compile_ahead(self, is_new: bool, warms_up: bool) -> None:
+        """Start compiling everything, the longest first."""
+        wanted = {"_warm": warms_up and self.is_tuned, "_begin": is_new, "_draw": True}
+        wanted |= {
+            "_check": is_new and self.analysis.has_checks,
+            "_probes": is_new and self.is_probed,
+        }
+        for name in (name for name, is_wanted in wanted.items() if is_wanted):
+            getattr(self, name)
+
+    @cached_property
+    def _begin(self) -> Future[Any]:
+        return self._compile(loops.begin, self.job, self.kernel, self.start, self.lanes)
+
+    def begin(self) -> tuple[Any, ...]:
+        return on_host(self._begin.result()(self.job, self.kernel, self.start, self.lanes))
+
+    @cached_property
+    def _warm(self) -> Future[Any]:
+        zero = _count(0)
+        args = (
+            self.spread_job,
+            *self.analysis.begun[:3],
+            self.lanes,
+            zero,
+            Clock(zero, zero),
+            zero,
+        )
+        return self._compile(loops.warm, *args, mesh=self.mesh)
+
+    def ready(self, is_warming: bool) -> None:
+        (self._warm if is_warming and self.is_tuned else self._draw).result()
+
+    def warm(self, run: Run, count: int, length: int) -> Run:
+        """Take `count` steps of a round of warm-up that is `length` long."""
+        if self.is_tuned:
+            clock = Clock(_count(run.watch.step), _count(length))
+            args = (run.kernel, run.tuning, run.states, self.lanes, _count(run.iteration), clock)
+            program = self._warm.result()
+            work = in_background(
+                "sample", lambda: on_host(program(self.spread_job, *args, _count(count)))
+            )
+            kernel, tuning, states = work.result()
+            run = replace(run, kernel=kernel, tuning=tuning, states=states)
+        else:
+            # With nothing to tune, the chains are independent and the sampling program serves.
+            run = replace(run, states=self.draw(run, count, None, thin=1).states)
+        watch = replace(run.watch, step=run.watch.step + np.int32(count))
+        return replace(run, iteration=np.asarray(run.iteration + count), watch=watch)
+
+    def _draw_args(
+        self, run: tuple[Any, ...], iteration: Any, count: int, thin: int, is_fresh: bool
+    ) -> Any:
+        thinning = _count(thin) if self.settings.thin > 1 else None
+        return (
+            self.spread_job,
+            *run,
+            _count(iteration),
+            _count(count),
+            thinning,
+            np.asarray(is_fresh),
+        )
+
+    @cached_property
+    def _draw(self) -> Future[Any]:
+        layout, (kernel, _, states, _) = self.analysis.layout, self.analysis.begun
+        chains = _with_chains((states, Segment.empty(layout, 1), self.lanes), self.group)
+        args = self._draw_args((kernel, *chains), 0, 0, 1, True)
+        capacity = self.chunk if self.settings.stores_draws else 0
+        return self._compile(
+            loops.draw, *args, mesh=self.mesh, shapes=layout.per_draw, capacity=capacity
+        )
+
+    def draw(self, run: Run, count: int, window: PyTree, thin: int) -> Run:
+        """Take `count` draws into `window`, each group of chains in a thread of its own."""
+        program, num_chains = self._draw.result(), self.settings.num_chains
+        chunk = self.chunk if self.settings.stores_draws else LONGEST_SEGMENT
+
+        def work(first: int) -> tuple[Any, Tally]:
+            # A last group that is short is filled with copies, so that one program serves all.
+            lanes = np.arange(first, first + self.group, dtype=np.uint32) % num_chains
+            size = min(self.group, num_chains - first)
+            states, tally = _map_chain_leaves(lambda x: x[..., lanes], (run.states, run.tally))
+            done = 0
+            while done < count:
+                length = min(count - done, chunk, tally.room)
+                chains = (run.kernel, states, tally.segment, lanes)
+                args = self._draw_args(
+                    chains, run.iteration + done * thin, length, thin, tally.is_fresh
+                )
+                states, segment, stored = program(*args)
+                if window is not None:
+                    for out, new in zip(*map(jax.tree.leaves, (window, stored)), strict=True):
+                        out[first : first + size, done : done + length] = np.asarray(new)[
+                            :size, :length
+                        ]
+                tally, done = tally.advance(segment, length), done + length
+            return on_host((states, tally))
+
+        futures = [in_background("sample", work, i) for i in range(0, num_chains, self.group)]
+        parts = [future.result() for future in futures]
+        states, tally = _map_chain_leaves(lambda *x: _join(x)[..., :num_chains], *parts)
+        return replace(
+            run, states=states, tally=tally, iteration=np.asarray(run.iteration + count * thin)
+        )
+
+    @cached_property
+    def _checked(self) -> int:
+        chains = self.settings.num_chains
+        return chains if self.settings.team > 1 else min(chains, _CHECKED_CHAINS)
+
+    def _check_args(self, positions: PyTree) -> tuple[Any, ...]:
+        job, kernel, _ = self.analysis.inputs(self.model, self.job.noise)
+        return job, kernel, positions, self.lanes[: self._checked]
+
+    @cached_property
+    def _check(self) -> Future[Any]:
+        with precision(True):
+            return self._compile(loops.check, *self._check_args(cast(self._blank(self._checked))))
+
+    def check(self, positions: PyTree) -> tuple[Check, ...]:
+        """Check the user's code, in float64 unless the model is tied to float32."""
+        if not self.analysis.has_checks:
+            return ()
+        positions = take(positions, (..., slice(self._checked)))
+        if isinstance(self._check.exception(), TypeError):
+            args = self._check_args(positions)
+            return on_host(self._compile(loops.check, *args).result()(*args))
+        with precision(True):
+            return on_host(self._check.result()(*self._check_args(cast(positions))))
+
+    def log_densities(self, positions: PyTree) -> np.ndarray:
+        program = self._compile(loops.log_densities, self.job, positions).result()
+        return np.asarray(program(self.job, positions))
+
+    def _blank(self, count: int) -> PyTree:
+        return jax.tree.map(lambda x: np.zeros((*x.shape, count), x.dtype), self.analysis.position)
+
+    @cached_property
+    def _probed(self) -> np.ndarray:
+        count = min(rounding.NUM_PROBED, self.settings.num_chains)
+        return np.arange(count) * self.settings.num_chains // count
+
+    @cached_property
+    def _probes(self) -> tuple[Future[Any], Future[Any]]:
+        single = self._compile(rounding.probe_points, self.job, self._blank(len(self._probed)))
+        positions = self._blank(len(self._probed) * len(rounding.REACHES))
+        dimension = Chart(self.job.target, self.analysis.position, self.job.discrete).dimension
+        points = np.zeros((dimension, len(self._probed) * len(rounding.REACHES)))
+        with precision(True):
+            job = self.analysis.inputs(self.model, self.job.noise)[0]
+            return single, self._compile(rounding.evaluate, job, cast(positions), points)
+
+    def rounding_noise(self, positions: PyTree) -> float:
+        """How far float32 distorts the log density around these positions."""
+        if not self.is_probed or self._probes[1].exception():
+            return 0.0
+        single, double = (future.result() for future in self._probes)
+        positions, points, values = on_host(single(self.job, take(positions, (..., self._probed))))
+        with precision(True):
+            job = self.analysis.inputs(self.model, self.job.noise)[0]
+            exact = np.asarray(double(job, cast(positions), rounding.between_floats(points)))
+        return rounding.noise_between(values, exact)
+
+
+def _map_chain_leaves(fn: Any, *trees: PyTree) -> PyTree:
+    """Map over the leaves that have a chain axis; counts, which have none, come from the first."""
+    return jax.tree.map(lambda *leaves: fn(*leaves) if leaves[0].ndim else leaves[0], *trees)
+
+
+def _join(parts: tuple[Any, ...]) -> Any:
+    return (jax.numpy if isinstance(parts[0], jax.Array) else np).concatenate(parts, -1)

@@ -1,0 +1,71 @@
+"""Hashes that tell whether a model is the one that a stored run was made with."""
+
+import dataclasses
+import hashlib
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmc.inputs import Fixed, cast
+from jaxmc.pytrees import Opaque
+from jaxmc.run.analysis import Analysis
+from jaxmc.run.job import Model
+from jaxmc.tracing import digest_arrays
+
+_PARTS = {
+    "data": "data",
+    "constraints": "constraints",
+    "kernel": "kernel",
+    "code": "log_density, keep or kernel functions",
+    "start": "init",
+}
+
+
+def _hash(text: str) -> np.ndarray:
+    return np.frombuffer(hashlib.sha256(text.encode()).digest(), np.uint8)
+
+
+def _outline(node: Any) -> Any:
+    """A tree's classes, names and plain settings, without its arrays and functions."""
+    if isinstance(node, Fixed):
+        return node.value if isinstance(node.value, str) else None
+    if dataclasses.is_dataclass(node):
+        return type(node).__name__, [
+            _outline(getattr(node, f.name)) for f in dataclasses.fields(node)
+        ]
+    if isinstance(node, dict):
+        return sorted((str(name), _outline(value)) for name, value in node.items())
+    if isinstance(node, list | tuple):
+        return [_outline(entry) for entry in node]
+    return node if isinstance(node, str | int | float) and not isinstance(node, Opaque) else None
+
+
+def hash_tree(tree: Any) -> np.ndarray:
+    arrays = cast(tree)
+    return _hash(f"{_outline(arrays)}{digest_arrays(arrays)}")
+
+
+def identify(model: Model, analysis: Analysis) -> dict[str, np.ndarray]:
+    return {
+        "data": hash_tree(model.target.data),
+        "constraints": hash_tree(model.target.constraints),
+        "kernel": hash_tree(model.kernel or analysis.default_kernel),
+        "code": _hash(analysis.digest),
+        "start": hash_tree(model.start.typed(analysis.position)),
+        "jax": _hash(jax.__version__),
+    }
+
+
+def require_same(
+    stored: dict[str, Any], given: dict[str, Any], ignored: set[str], where: str
+) -> None:
+    # Another JAX traces the same function differently; the log densities are compared instead.
+    if not np.array_equal(stored.get("jax", ()), given["jax"]):
+        ignored = ignored | {"code"}
+    for part, words in _PARTS.items():
+        if part in stored and part not in ignored and not np.array_equal(stored[part], given[part]):
+            raise ValueError(
+                f"{where} was made with a different {words}, so its chains cannot be continued. "
+                "Pass the same as before, or start a new run (at another path, for a checkpoint)."
+            )

@@ -1,0 +1,68 @@
+"""Compile programs in the background and keep them, so that compiling overlaps other work."""
+
+import contextlib
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxmc.pytrees import PyTree
+from jaxmc.run.analysis import signature
+
+_REMEMBERED = 128
+_compiled: OrderedDict[Any, Future[Any]] = OrderedDict()
+
+
+def num_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def _pool(purpose: str) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(num_cores(), f"jaxmc-{purpose}")
+
+
+@contextlib.contextmanager
+def precision(is_double: bool) -> Iterator[None]:
+    """Compute in float64 or float32, in this thread only.
+
+    GPUs multiply float32 matrices with 10 bits by default, too few for an acceptance ratio.
+    """
+    with jax.enable_x64(is_double), jax.default_matmul_precision("highest"):
+        yield
+
+
+def in_background(purpose: str, fn: Callable[..., Any], *args: Any) -> Future[Any]:
+    """Run `fn` in a worker thread under this thread's JAX settings."""
+    is_double, device = jax.config.jax_enable_x64, jax.config.jax_default_device
+    checks_keys = jax.config.jax_debug_key_reuse
+
+    def work() -> Any:
+        with precision(is_double), jax.default_device(device), jax.debug_key_reuse(checks_keys):
+            return fn(*args)
+
+    return _pool(purpose).submit(work)
+
+
+def compile_soon(
+    fn: Callable[..., Any], args: PyTree, digest: str, mesh: Mesh | None = None, **fixed: Any
+) -> Future[Any]:
+    """`fn` compiled for arguments shaped like `args`. `digest` stands for the user's code."""
+    settings = (jax.config.jax_enable_x64, jax.config.jax_default_device)
+    key = (fn, signature(args), digest, settings, *fixed.values())
+    known = _compiled.get(key)
+    if known is None or (known.done() and known.exception()):
+        # Every process needs the whole of every output, to make the same decisions.
+        options = {"out_shardings": NamedSharding(mesh, PartitionSpec())} if mesh else {}
+        jitted = jax.jit(partial(fn, **fixed), **options)  # type: ignore[call-overload]
+        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), args)
+        _compiled[key] = in_background("compile", lambda: jitted.lower(*shapes).compile())
+    _compiled.move_to_end(key)
+    while len(_compiled) > _REMEMBERED:
+        _compiled.popitem(last=False)
+    return _compiled[key]

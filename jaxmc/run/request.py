@@ -1,0 +1,162 @@
+"""Read and validate the options of `sample` and `resume`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxmc.kernels.base import require_count, require_positive
+from jaxmc.kernels.custom import as_kernel
+from jaxmc.noise import Noise
+from jaxmc.pytrees import default_float, is_key, is_traced
+from jaxmc.run import goal as goals
+from jaxmc.run.analysis import Analysis
+from jaxmc.run.buffers import memory_bytes
+from jaxmc.run.job import DEVICE_AXIS, Model, Settings
+from jaxmc.run.starts import Around, PerChain, as_start
+from jaxmc.target import Target
+
+_MOST_ROUNDS = 4
+_MOST_STEPS = 2**31 - 1
+
+
+def read_model(
+    log_density: Any, init: Any, kernel: Any, data: Any, constraints: Any, keep: Any
+) -> Model:
+    if not (keep is None or callable(keep) or (isinstance(keep, str) and keep == "moments")):
+        raise ValueError(f'keep must be a function of the position or "moments", not {keep!r}.')
+    kernel = None if kernel is None else as_kernel(kernel, "kernel")
+    target = Target(log_density, data, constraints)
+    return Model(target, as_start(init), kernel, keep if callable(keep) else None)
+
+
+def read_key(key: Any) -> Noise:
+    is_legacy = getattr(key, "dtype", None) == np.uint32 and np.ndim(key) == 1
+    if not (is_legacy or (is_key(key) and key.shape == ())):
+        raise TypeError(
+            f"key must be one JAX key, such as jax.random.key(0), but got {key!r}. All chains "
+            "draw from that one; set their number with num_chains=."
+        )
+    if is_traced(key) or jax.random.key_data(key).shape != (2,):
+        return Noise.of(key)
+    words = np.asarray(jax.random.key_data(key))
+    return Noise((words[0], words[1]), np.uint32(0))
+
+
+def read_dtype(dtype: Any) -> bool | None:
+    """Whether float64 is asked for, or None if the choice is left open."""
+    if dtype is None:
+        return None
+    if np.dtype(dtype) not in (np.float32, np.float64):
+        raise ValueError(f"dtype must be float32, float64 or None, not {dtype!r}.")
+    return np.dtype(dtype) == np.float64
+
+
+def read_devices(devices: Any) -> Mesh | None:
+    if devices is None:
+        return None
+    if isinstance(devices, int | str):
+        available = jax.devices()
+        if devices != "all" and not (isinstance(devices, int) and 0 < devices <= len(available)):
+            raise ValueError(
+                f'devices must be "all", a list, or from 1 to {len(available)}: {devices!r}.'
+            )
+        devices = available if devices == "all" else available[:devices]
+    listed = list(devices) if isinstance(devices, Sequence | np.ndarray) else [devices]
+    if not listed or not all(isinstance(device, jax.Device) for device in listed):
+        raise TypeError(f"devices must be a list such as jax.devices(), not {devices!r}.")
+    return Mesh(np.array(listed), (DEVICE_AXIS,))
+
+
+def optional_count(name: str, value: Any, least: int) -> int | None:
+    return None if value is None else require_count(name, value, least)
+
+
+def read_chains(model: Model, num_chains: Any) -> int | None:
+    count = optional_count("num_chains", num_chains, 1)
+    if not isinstance(model.start, PerChain):
+        return count
+    if count not in (None, model.start.num_chains):
+        raise ValueError(
+            f"num_chains is {count}, but per_chain holds {model.start.num_chains} starts. "
+            "Leave num_chains out."
+        )
+    return model.start.num_chains
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of a call. None means that the caller left one to the defaults."""
+
+    num_chains: int | None
+    num_warmup: int | None
+    num_draws: int | None
+    thin: int
+    stores_draws: bool
+    is_double: bool | None
+    target_ess: float | None
+    max_seconds: float | None
+    mesh: Mesh | None
+    progress: bool | None
+    checkpoint: Any
+
+    def __post_init__(self) -> None:
+        require_positive("target_ess", self.target_ess)
+        require_positive("max_seconds", self.max_seconds)
+        if (self.num_warmup or 0) + (self.num_draws or 0) * self.thin > _MOST_STEPS:
+            raise ValueError("A chain can take at most 2**31 steps. Use more chains instead.")
+
+    @property
+    def num_devices(self) -> int:
+        return self.mesh.size if self.mesh else 1
+
+    def settings(self, model: Model, analysis: Analysis) -> Settings:
+        is_open = self.num_warmup is None
+        return Settings(
+            num_chains=analysis.num_chains,
+            team=analysis.plan.team,
+            num_warmup=analysis.plan.num_warmup if self.num_warmup is None else self.num_warmup,
+            max_rounds=_MOST_ROUNDS if is_open else 1,
+            thin=self.thin,
+            stores_draws=self.stores_draws,
+            dtype=default_float().name,
+            has_superchains=isinstance(model.start, Around),
+        )
+
+    def require_even_shares(self, settings: Settings) -> None:
+        unit = settings.team * self.num_devices
+        if settings.num_chains % unit:
+            raise ValueError(
+                f"{settings.num_chains} chains cannot be shared evenly among {self.num_devices} "
+                f"devices. Use a multiple of {unit}, such as {-(-settings.num_chains // unit) * unit}."
+            )
+
+    def goal(self, analysis: Analysis, done: int = 0) -> goals.Goal:
+        """When to stop, given that `done` draws have been taken by earlier calls."""
+        per_draw = analysis.layout.per_draw.bytes() * analysis.num_chains
+        is_in_memory = self.stores_draws and self.checkpoint is None
+        seconds = self.max_seconds or math.inf
+        if self.target_ess is None and self.num_draws is not None:
+            return goals.Goal(done + self.num_draws, done + self.num_draws, seconds=seconds)
+        first = analysis.plan.num_draws
+        if self.target_ess is None and self.max_seconds is None:
+            fitting = (
+                max(int(goals.DEFAULT_BYTES // per_draw), 100) if self.stores_draws else _MOST_STEPS
+            )
+            most = min(goals.DEFAULT_GROWTH * first, fitting)
+            return goals.Goal(min(first, most), most, goals.DEFAULT_ESS, may_discard=True)
+        # Growing a buffer holds the old and the new one for a moment.
+        fitting = int(
+            min(
+                0.4 * memory_bytes() / per_draw if is_in_memory else math.inf,
+                _MOST_STEPS // self.thin // 2,
+            )
+        )
+        most = fitting if self.num_draws is None else done + self.num_draws
+        # The estimate from chain means is noisy, so aim a little above what was asked.
+        ess = math.inf if self.target_ess is None else 1.3 * self.target_ess
+        return goals.Goal(done or min(first, most), most, ess, seconds)

@@ -1,0 +1,235 @@
+"""What `sample` returns."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmc import diagnostics
+from jaxmc.inputs import fix_integers
+from jaxmc.kernels.base import Kernel
+from jaxmc.pytrees import PyTree, is_traced, namespace, on_host, pytree, static, take
+from jaxmc.run import storage
+from jaxmc.run.arviz_export import to_arviz
+from jaxmc.run.job import Model, Run, Settings
+from jaxmc.run.mapping import map_over
+from jaxmc.run.problems import Problem, Verdict
+from jaxmc.run.tally import Layout
+from jaxmc.target import Target
+
+
+@pytree
+class Result:
+    """The draws of a run, with what is needed to judge it and to continue it. A pytree.
+
+    Attributes:
+        draws: Shaped like `init`, or like the value of `keep`, with each leaf led by
+            (chain, draw). None with `keep="moments"`.
+        stats: What the kernel reported, such as `acceptance`, by block in a sweep. Scalars are
+            shaped (chain, draw). Arrays, and everything with `keep="moments"`, are means for each
+            chain. `restarts` counts each chain's restarts during warm-up.
+        mean: The mean over all chains and draws, shaped like one draw.
+        std: The standard deviation, likewise.
+    """
+
+    draws: PyTree
+    stats: dict[str, Any]
+    mean: PyTree
+    std: PyTree
+    run: Run
+    settings: Settings = static()
+    layout: Layout = static()
+
+    @staticmethod
+    def of(
+        run: Run, settings: Settings, layout: Layout, stored: PyTree, model: Model | None = None
+    ) -> "Result":
+        total = run.tally.total
+        with np.errstate(all="ignore"):
+            mean, std = (layout.kept.unravel(values) for values in total.pooled())
+        draws, per_draw = stored or (None, {})
+        stats = _overlay(layout.stats.unravel(total.stats.T), per_draw)
+        stats = {**stats, "restarts": run.watch.restarts}
+        result = Result(draws, stats, mean, std, run, settings, layout)
+        # Kept out of the tree, so that mapping over a result never copies the user's data.
+        object.__setattr__(result, "_model", model)
+        return result
+
+    @property
+    def model(self) -> Model | None:
+        """What was sampled. None once the result has been stored or passed through a transform."""
+        return getattr(self, "_model", None)
+
+    @property
+    def kernel(self) -> Kernel:
+        """The tuned kernel. Pass it to `sample` again, or step it in a loop of your own."""
+        return self.run.kernel
+
+    @property
+    def num_draws(self) -> Any:
+        """The number of kept draws in each chain."""
+        return self.run.tally.count[()]
+
+    @property
+    def num_warmup(self) -> Any:
+        """The number of steps that each chain took before its first kept draw."""
+        return self.run.iteration - self.num_draws * self.settings.thin
+
+    @property
+    def last(self) -> PyTree:
+        """Each chain's final position, in the form that `per_chain` takes."""
+        axis = len(self._batch)
+        return jax.tree.map(lambda x: namespace(x).moveaxis(x, -1, axis), self.run.states.position)
+
+    @property
+    def log_evidence(self) -> Any:
+        """The log of the density's integral, from `tempered`; None for other kernels."""
+        return self._evidence[0]
+
+    @property
+    def log_evidence_error(self) -> Any:
+        """The Monte Carlo standard error of `log_evidence`."""
+        return self._evidence[1]
+
+    @property
+    def _evidence(self) -> tuple[Any, Any]:
+        with np.errstate(all="ignore"):
+            return self.kernel.evidence(self.stats) or (None, None)
+
+    @property
+    def _batch(self) -> tuple[int, ...]:
+        return np.shape(self.run.iteration)
+
+    def __getitem__(self, index: Any) -> "Result":
+        """One data set's result, from a run under `jax.vmap`."""
+        if not self._batch or isinstance(index, str):
+            raise TypeError(
+                "Only a result from jax.vmap can be indexed. Draws are in result.draws."
+            )
+        if isinstance(index, int) and not -self._batch[0] <= index < self._batch[0]:
+            raise IndexError(f"There are {self._batch[0]} data sets, so {index} is out of range.")
+        return take(self, index)
+
+    def verdict(self) -> Verdict:
+        if is_traced(self):
+            raise TypeError(
+                "A result's problems and summary need its values. Read them outside jit."
+            )
+        if self._batch:
+            raise ValueError(
+                f"This result holds {self._batch} data sets. Take one, as in result[0]."
+            )
+        return Verdict(on_host(self.run), self.settings, self.layout, self.draws)
+
+    @cached_property
+    def problems(self) -> tuple[Problem, ...]:
+        """Every reason found to doubt the result; empty if there is none."""
+        if is_traced(self) or not self._batch:
+            return self.verdict().problems()
+        results = on_host(self)
+        return tuple(
+            replace(
+                problem,
+                message=f"Data set {', '.join(map(str, index))}: {problem.message}",
+                batch=index,
+            )
+            for index in np.ndindex(self._batch)
+            for problem in results[index].problems
+        )
+
+    def summary(self) -> diagnostics.Summary:
+        """A table of each variable's moments, quantiles and diagnostics, above any problems."""
+        verdict = self.verdict()
+        if self.draws is not None and self.num_draws > 0:
+            return diagnostics.summary(self)
+        kept = self.layout.kept
+        with np.errstate(all="ignore"):
+            mean, sd = (values[: kept.size] for values in verdict.total.pooled())
+            ess = np.where(sd > 0, verdict.ess(), np.nan)
+            columns = {"mean": mean, "sd": sd, "mcse_mean": sd / np.sqrt(ess), "ess": ess}
+            columns["rhat"] = verdict.mixing.rhat()[: kept.size]
+        notes = tuple(problem.message for problem in self.problems) or ("No problems found.",)
+        return diagnostics.Summary(tuple(map(kept.name, range(kept.size))), columns, notes)
+
+    def map_draws(
+        self, fn: Callable[..., PyTree], key: Any = None, *, data: PyTree = None
+    ) -> PyTree:
+        """`fn(position)`, or with a key `fn(key, position)`, for every draw, a batch at a time.
+
+        The values are led by (chain, draw). The function takes the data last: the run's, or `data`.
+        """
+        self.verdict()
+        target = self.model.target if self.model and data is None else Target(None, data)
+        target = target.replace(data=fix_integers(target.data), constraints=None)
+        return map_over(fn, self.draws, target, self.settings.dtype == "float64", key)
+
+    def to_arviz(
+        self,
+        *,
+        coords: Mapping[str, Any] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        log_likelihood: Any = None,
+        posterior_predictive: PyTree = None,
+        observed_data: PyTree = None,
+    ) -> Any:
+        """The result as the installed ArviZ's container: InferenceData, or a DataTree from 1.0.
+
+        Args:
+            coords: Labels by dimension name.
+            dims: Dimension names by variable.
+            log_likelihood: The pointwise log likelihood, as `arviz.loo` needs: a function of the
+                position, or its values from `map_draws`.
+            posterior_predictive: Values from `map_draws` with a key.
+            observed_data: The observations, by the same names.
+        """
+        self.verdict()
+        observations = {
+            "log_likelihood": self.map_draws(log_likelihood)
+            if callable(log_likelihood)
+            else log_likelihood,
+            "posterior_predictive": posterior_predictive,
+            "observed_data": observed_data,
+        }
+        return to_arviz(self.stored, coords, dims, observations)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the result as a Zarr folder that `jaxmc.load` and xarray open.
+
+        An earlier jaxmc run at `path` is replaced, and anything else is refused.
+        """
+        self.verdict()
+        storage.save(path, on_host(self.run), self.settings, self.layout, self.stored)
+
+    @property
+    def stored(self) -> PyTree:
+        """The draws and per-draw stats, or None if there are none."""
+        if self.draws is None:
+            return None
+        return self.draws, _restrict(self.stats, self.layout.per_draw.tree[1])
+
+    def __repr__(self) -> str:
+        if (
+            is_traced(self)
+            or self._batch
+            or not isinstance(self.run.iteration, np.ndarray | jax.Array)
+        ):
+            return f"Result({self.settings.num_chains} chains, batch shape {self._batch})"
+        kinds = ", ".join(problem.kind for problem in self.problems) or "none"
+        return f"Result({self.settings.num_chains} chains of {self.num_draws} draws; problems: {kinds})"
+
+
+def _overlay(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: _overlay(value, top.get(name, {}))
+        if isinstance(value, dict)
+        else top.get(name, value)
+        for name, value in base.items()
+    }
+
+
+def _restrict(stats: dict[str, Any], like: dict[str, Any]) -> dict[str, Any]:
+    return {k: _restrict(stats[k], v) if isinstance(v, dict) else stats[k] for k, v in like.items()}

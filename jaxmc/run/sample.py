@@ -1,0 +1,213 @@
+"""The entry points: `sample`, `resume` and `load`."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import get_opaque_trace_state
+
+from jaxmc.kernels.base import require_count
+from jaxmc.noise import Noise
+from jaxmc.pytrees import PyTree, on_host, take
+from jaxmc.run import request as options
+from jaxmc.run import storage
+from jaxmc.run.analysis import analyse
+from jaxmc.run.buffers import as_returned, require_fits
+from jaxmc.run.job import Model
+from jaxmc.run.programs import precision
+from jaxmc.run.request import Request
+from jaxmc.run.result import Result
+from jaxmc.run.session import Session, warn
+from jaxmc.run.traced import sample_traced
+
+
+def sample(
+    key: Array,
+    log_density: Callable[..., Any] | None,
+    init: Any,
+    *,
+    kernel: Any = None,
+    data: PyTree = None,
+    constraints: Any = None,
+    num_chains: int | None = None,
+    num_warmup: int | None = None,
+    num_draws: int | None = None,
+    thin: int = 1,
+    dtype: Any = None,
+    progress: bool | None = None,
+    keep: Callable[..., PyTree] | str | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    devices: Any = None,
+    target_ess: float | None = None,
+    max_seconds: float | None = None,
+) -> Result:
+    """Draw from a density with many Markov chains at once, and check the outcome.
+
+    It also works under `jax.jit` and `jax.vmap`. There it takes a fixed number of draws in one
+    precision, and what it would have raised or warned about is in `result.problems`.
+
+    Args:
+        key: One JAX key. The same call with the same key gives the same draws.
+        log_density: A function of the position, unnormalised and on the natural scale. None if
+            every block of the kernel is a conditional.
+        init: One position to scatter the chains around, `per_chain(positions)`, or a function
+            from a key to a position. A position is a number, an array, a dict or any pytree.
+        kernel: By default `hmc()`, with a Gibbs block for each `integers` variable.
+        data: Passed last to every function that you supply. Any pytree of arrays, lists and
+            pandas objects. New data of the same shape compiles nothing.
+        constraints: A dict by variable name, or one constraint for an unnamed position.
+        num_chains: By default 128.
+        num_warmup: Steps before the first draw. The default suits the kernel, and grows to at
+            most 15 times its first length while the chains have not settled.
+        num_draws: Kept draws per chain. The default suits the kernel, and grows to at most 8
+            times its first length while there are problems or fewer than 12,000 effective draws.
+        thin: Steps per kept draw.
+        dtype: float32 or float64. None uses JAX's default, and float64 if that is too coarse.
+        progress: Whether to show a bar. None shows one in a terminal or a notebook.
+        keep: A function of the position whose value is stored instead, or "moments" for no draws.
+        checkpoint: A folder that the run streams to. The same call continues from it.
+        devices: A list of devices, a count or "all", to share the chains among.
+        target_ess: Sample until every variable has this many effective draws, up to `num_draws`.
+        max_seconds: Stop after about this long, compiling and warm-up included.
+    """
+    model = options.read_model(log_density, init, kernel, data, constraints, keep)
+    request = Request(
+        num_chains=options.read_chains(model, num_chains),
+        num_warmup=options.optional_count("num_warmup", num_warmup, 0),
+        num_draws=options.optional_count("num_draws", num_draws, 1),
+        thin=require_count("thin", thin, 1),
+        stores_draws=not isinstance(keep, str),
+        is_double=options.read_dtype(dtype),
+        target_ess=target_ess,
+        max_seconds=max_seconds,
+        mesh=options.read_devices(devices),
+        progress=progress,
+        checkpoint=checkpoint,
+    )
+    noise = options.read_key(key)
+    if _is_transformed():
+        return _sample_transformed(model, noise, request)
+    return warn(Session(model, noise, request).sample())
+
+
+def _is_transformed() -> bool:
+    with jax.core.eval_context():
+        plain = get_opaque_trace_state()
+    return get_opaque_trace_state() != plain
+
+
+def _sample_transformed(model: Model, noise: Noise, request: Request) -> Result:
+    for name in ("checkpoint", "target_ess", "max_seconds"):
+        if getattr(request, name) is not None:
+            raise ValueError(
+                f"{name}= needs the host, so it cannot be used under jit, vmap or grad."
+            )
+    is_double = jax.config.jax_enable_x64 if request.is_double is None else request.is_double
+    with precision(is_double):
+        analysis = analyse(model, request.num_chains, request.num_devices)
+        settings, num_draws = request.settings(model, analysis), request.goal(analysis).num_draws
+        request.require_even_shares(settings)
+        if settings.stores_draws:
+            require_fits(analysis.layout.per_draw, settings.num_chains, num_draws)
+        job, kernel, start = analysis.inputs(model, noise)
+        inputs = (replace(job, mesh=request.mesh), kernel, start)
+        return sample_traced(inputs, analysis, settings, num_draws)
+
+
+def resume(
+    result: Result,
+    log_density: Callable[..., Any] | None = None,
+    init: Any = None,
+    *,
+    num_draws: int | None = None,
+    kernel: Any = None,
+    data: PyTree = None,
+    constraints: Any = None,
+    keep: Callable[..., PyTree] | None = None,
+    progress: bool | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    devices: Any = None,
+    target_ess: float | None = None,
+    max_seconds: float | None = None,
+) -> Result:
+    """Continue a run. The new result holds old and new draws, and equals one long run.
+
+    A result that was loaded, or came out of `jit`, no longer has its model: pass `log_density`,
+    `data`, `constraints` and `keep` again, `kernel` if it holds functions of yours, and `init` if
+    the position is a class of yours. A model that differs is refused. Other arguments are as for
+    `sample`.
+
+    Args:
+        num_draws: How many more draws each chain takes. By default, the rest of an interrupted run.
+    """
+    if not isinstance(result, Result):
+        raise TypeError(
+            f"resume takes a Result, not {result!r}. Open a stored one with jaxmc.load."
+        )
+    result.verdict()
+    if num_draws is None and target_ess is None and max_seconds is None:
+        num_draws = int(result.run.goal - result.num_draws)
+        if num_draws <= 0:
+            raise ValueError("This run is complete. Say how far to go on, as in num_draws=1000.")
+    given = (log_density, init, kernel, data, constraints, keep)
+    model = result.model
+    if model is None or any(part is not None for part in given):
+        model = _model_for(result, *given)
+    settings = result.settings
+    request = Request(
+        num_chains=settings.num_chains,
+        num_warmup=settings.num_warmup,
+        num_draws=options.optional_count("num_draws", num_draws, 1),
+        thin=settings.thin,
+        stores_draws=settings.stores_draws,
+        is_double=settings.dtype == "float64",
+        target_ess=target_ess,
+        max_seconds=max_seconds,
+        mesh=options.read_devices(devices),
+        progress=progress,
+        checkpoint=checkpoint,
+    )
+    return warn(Session(model, on_host(result.run.noise), request).resume(result))
+
+
+def _model_for(result: Result, *given: Any) -> Model:
+    """The model from what the caller gave, completed by what the result still knows."""
+    known = [
+        None,
+        take(on_host(result.run.states.position), (..., 0)),
+        on_host(result.kernel),
+        None,
+        None,
+        None,
+    ]
+    if old := result.model:
+        known = [
+            old.target.function,
+            old.start,
+            old.kernel,
+            old.target.data,
+            old.target.constraints,
+            old.keep,
+        ]
+    log_density, *rest = (
+        new if new is not None else old for new, old in zip(given, known, strict=True)
+    )
+    if log_density is None and result.layout.has_density:
+        raise ValueError(
+            "This result does not hold its model. Pass it again, as in "
+            "jaxmc.resume(result, log_density, data=data, constraints=constraints, num_draws=1000)."
+        )
+    return options.read_model(log_density, *rest)
+
+
+def load(path: str | os.PathLike[str]) -> Result:
+    """Open a saved or checkpointed run. No model is needed, and no stored code is run.
+
+    Draws above 256 MB stay on disk, as arrays that read whatever part is indexed.
+    """
+    (run, settings, layout), stored = storage.read(path)
+    run = replace(run, tuning=None) if run.watch.is_done else run
+    return Result.of(run, settings, layout, as_returned(stored))
