@@ -224,7 +224,7 @@ def test_retries_use_each_elements_own_parameters():
     assert fit(draws[wanted], stats.uniform(0, 0.4)) > LEVEL
 
 
-@pytest.mark.parametrize("sites", [10, 600])
+@pytest.mark.parametrize("sites", [10, pytest.param(600, marks=pytest.mark.slow)])
 def test_chains_and_sites_are_independent(sites):
     concentration = np.resize([0.3, 1.0, 20.0], sites)
 
@@ -265,7 +265,7 @@ def test_normal_truncated_beyond_six_has_its_mean():
     ids=lambda given: type(given).__name__,
 )
 def test_tiny_concentrations_stay_inside_the_support(given):
-    draws = jax.jit(lambda given: given.sample(KEY, (500 // 3,)))(given)
+    draws = jax.jit(lambda given: given.sample(KEY, (160,)))(given)
     assert draws.min() > 0
     assert draws.max() < (INF if isinstance(given, dist.Gamma) else 1)
     assert np.isfinite(jax.jit(given.log_prob)(draws)).all()
@@ -292,11 +292,14 @@ class TestPlantedFaults:
 
     @pytest.mark.slow
     def test_gamma_with_the_published_acceptance_formula(self, plant):
-        def cancelling(step, order):
+        def cancelling(noise, shape, center):
+            normal = noise.normal(shape)
+            step = normal / jnp.sqrt(9 * center)
             cube = (1 + step) ** 3
-            return 1.5 * step**2 + (1 - cube + jnp.log(cube)) / 3
+            log_acceptance = normal**2 / 2 + center - center * cube + center * jnp.log(cube)
+            return jnp.log(noise.uniform(shape)) < log_acceptance, step
 
-        plant(gamma_variates, "log1p_remainder", cancelling)
+        plant(gamma_variates, "_propose_step", cancelling)
         assert misfits("Gamma", np.float32, SIZE) == [[1e8, 3]]
 
     @pytest.mark.slow

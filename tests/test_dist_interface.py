@@ -36,9 +36,13 @@ MAKERS = {
 }
 WITHOUT_GRADIENT = ["Bernoulli", "Categorical", "Binomial", "Poisson"]
 WITHOUT_GRADIENT += ["TruncatedNormal", "PolyaGamma"]
+# These reuse the sampler of another family.
+DERIVED = ["LogNormal", "InverseGamma", "Beta", "Dirichlet", "Wishart", "Binomial"]
 
 
-@pytest.mark.parametrize("name", MAKERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in DERIVED)) for name in MAKERS]
+)
 def test_an_invalid_chain_is_marked_and_spares_the_others(name):
     def draw(lane, parameter):
         given = MAKERS[name](parameter)

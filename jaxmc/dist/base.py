@@ -22,6 +22,9 @@ class Distribution:
 
     An invalid parameter raises `ValueError` if its value is known at construction. If it is
     traced, it gives NaN, or -1 where draws are integers.
+
+    In float32, the `log_prob` of a concentration or a count n is off by up to about
+    n log(n) / 10⁷, as it is in `jax.scipy.stats`. Draws have no such error.
     """
 
     def __init_subclass__(cls) -> None:

@@ -57,7 +57,7 @@ class Categorical(Distribution):
     def logits(self) -> Array:
         """The logarithms of the normalised probabilities."""
         if self._probs is None:
-            return jax.nn.log_softmax(*floats(self._logits))
+            return jax.nn.log_softmax(jnp.asarray(self._logits, float))
         return jnp.log(self.probs)
 
     def log_prob(self, value: Any) -> Array:

@@ -84,6 +84,6 @@ def _search(noise: Noise, shape: Shape, mean: Array, *binomial: Array) -> tuple[
         return index, count, mass, left
 
     left = any_event - noise.uniform(shape)
-    start = (jnp.zeros(()), jnp.zeros(shape), jnp.exp(log_none), left)
+    start: tuple[Array, ...] = (jnp.zeros(()), jnp.zeros(shape), jnp.exp(log_none), left)
     _, count, _, left = lax.while_loop(is_open, advance, start)
     return left <= 0, count

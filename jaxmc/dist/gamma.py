@@ -149,8 +149,8 @@ class Dirichlet(Distribution):
 
     def _draw(self, noise: Noise, shape: Shape) -> Array:
         # With the classes first, the reductions over them vectorise across the batch.
-        concentration = jnp.broadcast_to(*floats(self.concentration), shape + self.event_shape)
-        concentration = jnp.moveaxis(concentration, -1, 0)
+        (given,) = floats(self.concentration)
+        concentration = jnp.moveaxis(jnp.broadcast_to(given, shape + self.event_shape), -1, 0)
         body, exponent = split_gamma(noise, concentration.shape, concentration)
         weights = body * jnp.exp(exponent - lax.stop_gradient(exponent.max(0)))
         return jnp.moveaxis(_strictly_fractional(weights / weights.sum(0)), 0, -1)

@@ -43,7 +43,7 @@ def _draw(shape: Shape, noise: Noise, concentration: Array) -> tuple[Array, Arra
 def _propose_step(noise: Noise, shape: Shape, center: Array) -> tuple[Array, Array]:
     """Marsaglia and Tsang (2000): v = (1 + step)³ makes center * v a Gamma(center + 1/3)."""
     step = noise.normal(shape) * (lax.rsqrt(center) / 3)
-    # The published z²/2 + center (1 - v + log v), with the terms that cancel taken out.
+    # The published z²/2 + center - center v + center log v, less the terms that cancel.
     log_acceptance = 3 * (center * log1p_remainder(step, 3))
     return (step > -1) & (noise.uniform(shape) < jnp.exp(log_acceptance)), step
 

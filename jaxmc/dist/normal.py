@@ -128,7 +128,9 @@ class MultivariateNormal(Distribution):
 
     def _draw(self, noise: Noise, shape: Shape) -> Array:
         (loc,) = floats(self.loc)
-        return loc + self._spread.color(noise.normal(shape + self.event_shape))
+        # Drawn flat, because a short last axis does not vectorise.
+        white = noise.normal((math.prod(shape) * self._spread.size,))
+        return loc + self._spread.color(white.reshape(shape + self.event_shape))
 
     def _vector(self, name: str, value: Any) -> Any:
         vector, size = parameter(self, name, value, FINITE), self._spread.size

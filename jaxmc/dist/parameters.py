@@ -37,7 +37,7 @@ def parameter(owner: object, name: str, value: Any, rule: Rule) -> Any:
     known = np.asarray(value, np.float64)
     failures = np.flatnonzero(~rule.holds(known))
     if failures.size:
-        where = element_name(name, known.shape, failures[0])
+        where = element_name(name, known.shape, int(failures[0]))
         raise ValueError(
             f"{type(owner).__name__} got {where} = {known.flat[failures[0]]:g}. "
             f"Pass {name} that is {rule.wording}."

@@ -77,7 +77,9 @@ def _apply(factor: Any, vector: Array, solve: bool, transpose: bool) -> Array:
     (factor,) = floats(factor)
     if not solve:
         matrix = factor.mT if transpose else factor
-        return jnp.einsum("...ij,...j->...i", matrix, vector, precision="highest")
+        if factor.ndim == 2:
+            return jnp.matmul(vector, matrix.T, precision="highest")
+        return (matrix * vector[..., None, :]).sum(-1)
     if factor.ndim == 2:
         # One solve with many columns, rather than one copy of the factor per vector.
         shape, columns = vector.shape, vector.reshape(-1, vector.shape[-1]).T
