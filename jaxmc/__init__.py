@@ -12,6 +12,9 @@ from jaxmc.constraints import (
     simplex,
 )
 from jaxmc.external import external
+from jaxmc.gradients.estimate import Estimate
+from jaxmc.gradients.evidence import EvidenceFit, maximize_evidence
+from jaxmc.gradients.expectation import expectation, sensitivity
 from jaxmc.kernels.base import Info, Kernel, State
 from jaxmc.kernels.conditional import conditional, conditional_draw
 from jaxmc.kernels.discrete import discrete
@@ -35,6 +38,11 @@ from jaxmc.target import Target
 __version__ = "0.1.0"
 
 __all__ = [
+    "Estimate",
+    "EvidenceFit",
+    "expectation",
+    "maximize_evidence",
+    "sensitivity",
     "Info",
     "Kernel",
     "Problem",

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmc.pytrees import default_float, pytree, static
+from jaxmc.pytrees import default_float, is_traced, pytree, static
 
 Shape = tuple[int, ...]
 
@@ -62,7 +62,8 @@ class Noise:
         words = jax.random.key_data(key)
         if words.shape != (2,):
             words = jax.random.bits(key, (2,), jnp.uint32)
-        return Noise((words[0], words[1]), np.uint32(0))
+        first, second = words if is_traced(words) else np.asarray(words)
+        return Noise((first, second), np.uint32(0))
 
     @staticmethod
     def placeholder() -> "Noise":

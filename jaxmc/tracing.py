@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from jaxmc.pytrees import PyTree, is_key
+from jaxmc.pytrees import PyTree, is_float, is_key
 
 
 def trace(fn: Callable[..., Any], *examples: PyTree, **options: Any) -> Any:
@@ -27,6 +27,25 @@ def open_closure(fn: Callable[[], Any]) -> tuple[Callable[[list[Any]], Any], lis
         return jax.tree.unflatten(structure, jax.core.eval_jaxpr(program.jaxpr, closed_over))
 
     return opened, list(program.consts)
+
+
+def concrete(value: Any) -> Any:
+    """The value itself if it is known, as it is under an eager `grad`, and otherwise None."""
+    return value.to_concrete_value() if isinstance(value, jax.core.Tracer) else value
+
+
+def refusing_derivative(message: str) -> Callable[[Any], Any]:
+    """An identity on trees that raises an error if it is differentiated."""
+    guard = jax.custom_jvp(lambda value: value)
+
+    @guard.defjvp
+    def refuse(primals: Any, tangents: Any) -> Any:
+        raise TypeError(message)
+
+    def guard_leaf(leaf: Any) -> Any:
+        return guard(leaf) if isinstance(leaf, jax.core.Tracer) and is_float(leaf) else leaf
+
+    return lambda tree: jax.tree.map(guard_leaf, tree)
 
 
 def reached_outputs(
@@ -56,7 +75,7 @@ def digest_arrays(tree: PyTree) -> str:
     return digest.hexdigest()
 
 
-def digest_program(program: Any) -> str:
+def digest_program(program: Any, with_constants: bool = True) -> str:
     """A hash of what a jaxpr computes, the same in every process with this version of JAX."""
     jaxpr = getattr(program, "jaxpr", program)
     numbers: dict[int, int] = {}
@@ -73,9 +92,11 @@ def digest_program(program: Any) -> str:
             return [parameter(entry) for entry in value]
         return None if callable(value) else value
 
-    lines: list[Any] = [[(name(v), v.aval.shape, v.aval.dtype) for v in jaxpr.invars]]
+    inputs = (*jaxpr.constvars, *jaxpr.invars)
+    lines: list[Any] = [[(name(v), v.aval.shape, v.aval.dtype) for v in inputs]]
     for eqn in jaxpr.eqns:
         options = [parameter(value) for key, value in eqn.params.items() if "_fun" not in key]
         lines.append((eqn.primitive.name, *map(name, (*eqn.invars, *eqn.outvars)), options))
-    lines += [*map(name, jaxpr.outvars), digest_arrays(getattr(program, "consts", ()))]
+    constants = getattr(program, "consts", ()) if with_constants else ()
+    lines += [*map(name, jaxpr.outvars), digest_arrays(constants)]
     return hashlib.sha256(re.sub(r" at 0x\w+", "", repr(lines)).encode()).hexdigest()

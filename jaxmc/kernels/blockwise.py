@@ -59,12 +59,18 @@ def has_density(distribution: Any) -> bool:
     return all(hasattr(member, "log_prob") for member in members)
 
 
+def _names(target: Target, position: PyTree) -> tuple[str, ...]:
+    """The block's variables in order. Outside a sweep only a lone variable has an order."""
+    is_lone = isinstance(position, dict) and len(position) == 1
+    return tuple(position) if is_lone else target.names
+
+
 def as_block(value: Any, target: Target, position: PyTree) -> PyTree:
     """`value` with the structure and shapes of the block's position, in its own types.
 
     Several variables may come as a dict, as a tuple in the block's order, or as one vector.
     """
-    names = target.names
+    names = _names(target, position)
     if len(names) == 1 and not (isinstance(value, Mapping) and set(value) == set(names)):
         value = {names[0]: value}
     elif names and isinstance(value, tuple | list) and len(value) == len(names):
@@ -97,8 +103,9 @@ def new_position(value: Any, target: Target, position: PyTree) -> PyTree:
 
 def in_form_of(value: Any, target: Target, position: PyTree) -> Any:
     """The block's position in the form of `value`: the inverse of `as_block`."""
-    by_name = isinstance(value, Mapping) and set(value) == set(target.names)
-    ordered = position if by_name or not target.names else [position[n] for n in target.names]
+    names = _names(target, position)
+    by_name = isinstance(value, Mapping) and set(value) == set(names)
+    ordered = position if by_name or not names else [position[name] for name in names]
     leaves = jax.tree.leaves(ordered)
     if len(jax.tree.leaves(value)) < len(leaves):
         leaves = [ravel_pytree(leaves)[0]]

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxmc.kernels.base import require_count, require_positive
 from jaxmc.kernels.custom import as_kernel
 from jaxmc.noise import Noise
-from jaxmc.pytrees import default_float, is_key, is_traced
+from jaxmc.pytrees import default_float, is_key, is_traced, on_host
 from jaxmc.run import goal as goals
 from jaxmc.run.analysis import Analysis
 from jaxmc.run.buffers import memory_bytes
@@ -41,10 +41,10 @@ def read_key(key: Any) -> Noise:
             f"key must be one JAX key, such as jax.random.key(0), but got {key!r}. All chains "
             "draw from that one; set their number with num_chains=."
         )
-    if is_traced(key) or jax.random.key_data(key).shape != (2,):
+    if is_traced(key):
         return Noise.of(key)
-    words = np.asarray(jax.random.key_data(key))
-    return Noise((words[0], words[1]), np.uint32(0))
+    with jax.core.eval_context():
+        return on_host(Noise.of(key))
 
 
 def read_dtype(dtype: Any) -> bool | None:

@@ -27,6 +27,10 @@ from jaxmc.run.result import Result
 _interrupted: list[Result] = []
 
 
+class TracedClosure(ValueError):
+    """The model cannot run on the host."""
+
+
 def interrupted() -> Result | None:
     """The result so far of the last run that Ctrl-C stopped, ready for `resume`; else None.
 
@@ -114,6 +118,8 @@ class Session:
         request = self.request
         with precision(is_double):
             analysis = analyse(self.model, request.num_chains, request.num_devices)
+            if analysis.closes_over_tracers:
+                raise TracedClosure("The model closes over a value from a JAX transformation.")
             settings, identity = (
                 request.settings(self.model, analysis),
                 identify(self.model, analysis),

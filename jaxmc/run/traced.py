@@ -10,15 +10,21 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
 from jaxmc.kernels.base import Kernel
-from jaxmc.pytrees import PyTree, is_float, select
+from jaxmc.pytrees import PyTree, select
 from jaxmc.run import loops, warmup
 from jaxmc.run.analysis import Analysis
 from jaxmc.run.job import Job, Run, Settings, Watch
 from jaxmc.run.result import Result
 from jaxmc.run.starts import Start
 from jaxmc.run.tally import LONGEST_SEGMENT, Moments, Segment, Tally
-from jaxmc.tracing import open_closure
+from jaxmc.tracing import open_closure, refusing_derivative
 from jaxmc.tuning.clock import Clock
+
+_refuse_gradients = refusing_derivative(
+    "The draws of jaxmc.sample cannot be differentiated: accepting and rejecting is not smooth, "
+    "so the gradient would be wrong. Use jaxmc.expectation for the derivative of a posterior "
+    "mean, or jax.lax.stop_gradient on sample's inputs to treat the draws as constants."
+)
 
 
 def sample_traced(
@@ -32,21 +38,7 @@ def sample_traced(
         # One data set's chains already fill the vector lanes. Taken in turn, each stays in cache
         # and none waits for another's longer warm-up or trajectories.
         opened = sequential_vmap(opened)
-    return opened([_refuse(x) if is_float(x) else x for x in closed_over])
-
-
-@jax.custom_jvp
-def _refuse(value: Array) -> Array:
-    return value
-
-
-@_refuse.defjvp
-def _refuse_derivative(primals: Any, tangents: Any) -> Any:
-    raise TypeError(
-        "The draws of jaxmc.sample cannot be differentiated: accepting and rejecting is not "
-        "smooth, so the gradient would be wrong. Use jaxmc.expectation for the derivative of a "
-        "posterior mean, or jax.lax.stop_gradient on sample's inputs to treat draws as constants."
-    )
+    return opened(_refuse_gradients(closed_over))
 
 
 def _sample(

@@ -1,0 +1,1 @@
+"""Derivatives of posterior means, and learning with them."""

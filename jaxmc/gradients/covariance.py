@@ -1,0 +1,197 @@
+"""Posterior means whose derivatives follow the covariance identity.
+
+    d E[g] = E[d g] + Cov(g, d log p)
+
+Here g is the user's function plus a multiple of the score, which has mean zero for every value of
+the inputs. Where the posterior is nearly Gaussian that removes most of the Monte Carlo error from
+the mean and from its derivative. Draws are visited one per chain at a time, and recomputed on the
+way back, so memory never grows as draws times inputs.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxmc.gradients.integrand import Inputs, Integrand
+from jaxmc.pytrees import PyTree, is_float, take
+from jaxmc.tracing import concrete, refusing_derivative
+
+_SUBSET = 2048
+# Inputs are nudged by this share of their size to see whether an edge moves with them.
+_NUDGE = 0.02
+
+_refuse_second = refusing_derivative(
+    "Second derivatives of jaxmc.expectation are not supported: they need third moments that its "
+    "rule leaves out. Take finite differences of the gradient with one key instead."
+)
+_MOVING_EDGE = (
+    "The support of log_density, or a jump in fn, moves with a value that is being "
+    "differentiated, and the derivative would miss that. Sample a variable whose limits are "
+    "fixed, such as x / bound, or smooth the jump."
+)
+
+
+def _subset(draws: PyTree) -> PyTree:
+    """Evenly spaced draws of every chain, still led by (chain, draw)."""
+    num_chains, num_draws = jax.tree.leaves(draws)[0].shape[:2]
+    stride = max(num_chains * num_draws // _SUBSET, 1)
+    return take(draws, np.s_[:, num_draws - 1 :: -stride])
+
+
+def _over_draws(fn: Callable[[PyTree], Any], draws: PyTree) -> Any:
+    """`fn` of every draw, led by (draw, chain)."""
+    return lax.map(jax.vmap(fn), jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), draws))
+
+
+def _fit_controls(integrand: Integrand, inputs: Inputs, draws: PyTree) -> Array:
+    """The multiples of the score that cancel most of each value; zero unless its mean is zero."""
+    subset, blank = _subset(draws), jnp.zeros(integrand.dimension)
+    centre = _over_draws(lambda x: integrand.slopes(inputs, x, blank)[0], subset).mean((0, 1))
+    values, (coordinates, scores, beyond) = _over_draws(
+        lambda x: (integrand.values(inputs, x)[0], integrand.slopes(inputs, x, centre)), subset
+    )
+    # An undeclared edge or a jump breaks Stein's identities, and would bias the estimate.
+    identities = jnp.concatenate([scores, (coordinates - centre) * scores + 1], -1).mean(0)
+    most_z = 1 + math.sqrt(2 * math.log(400 * identities.shape[1] + 1))
+    holds = abs(identities.mean(0)) * len(identities) ** 0.5 < most_z * identities.std(0)
+    scores, values = ((x - x.mean((0, 1))).reshape(beyond.size, -1) for x in (scores, values))
+    norms = jnp.linalg.norm(scores, axis=0)
+    scores = scores / norms
+    gram = scores.T @ scores + 1e-6 * jnp.eye(integrand.dimension)
+    multiples = -jnp.linalg.solve(gram, scores.T @ values) / norms[:, None]
+    is_safe = holds.all() & jnp.isfinite(beyond).all() & (beyond.size >= 8 * integrand.dimension)
+    return jnp.where(is_safe & jnp.isfinite(multiples).all(), multiples, 0)
+
+
+def _controlled(integrand: Integrand, inputs: Inputs, multiples: Array, x: PyTree) -> Any:
+    value, log_density = integrand.values(inputs, x)
+    if integrand.dimension == 0:
+        return value, log_density
+    score = integrand.slopes(inputs, x, jnp.zeros(integrand.dimension))[1]
+    return value + jnp.where(
+        jnp.isfinite(score) & multiples.any(), score, 0
+    ) @ multiples, log_density
+
+
+def _chain_means(term: Callable[[PyTree], PyTree], draws: PyTree) -> PyTree:
+    num_draws = jax.tree.leaves(draws)[0].shape[1]
+
+    @jax.checkpoint
+    def at(index: Array) -> PyTree:
+        return jax.vmap(term)(jax.tree.map(lambda leaf: leaf[:, index], draws))
+
+    def add(totals: PyTree, index: Array) -> tuple[PyTree, None]:
+        return jax.tree.map(jnp.add, totals, at(index)), None
+
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(at, 0))
+    totals, _ = lax.scan(add, zeros, jnp.arange(num_draws))
+    return jax.tree.map(lambda total: total / num_draws, totals)
+
+
+@partial(jax.jit, static_argnums=0)
+def _fit(integrand: Integrand, inputs: Inputs, draws: PyTree) -> tuple[Array, Array]:
+    """The control multiples, and a rough mean that keeps sums of the values small."""
+    last = jax.vmap(lambda x: integrand.values(inputs, x)[0])(take(draws, np.s_[:, -1]))
+    rough = jnp.nan_to_num(last.mean(0), posinf=0, neginf=0)
+    if integrand.dimension == 0:
+        return jnp.zeros((0, rough.size)), rough
+    return _fit_controls(integrand, inputs, draws), rough
+
+
+def _surrogate(
+    integrand: Integrand, inputs: Inputs, draws: PyTree, multiples: Array, rough: Array
+) -> Array:
+    """Equal to each chain's mean, with the derivative that the identity gives."""
+
+    def term(x: PyTree) -> tuple[Array, Array, Array]:
+        value, log_density = _controlled(integrand, inputs, multiples, x)
+        change = log_density - lax.stop_gradient(log_density)
+        return value - rough, lax.stop_gradient(value - rough) * change, change
+
+    values, products, changes = _chain_means(term, draws)
+    # Both factors are centred over all chains: centring within one would be biased.
+    fixed = lax.stop_gradient(values)
+    covariances = (
+        products - fixed.mean(0) * changes[:, None] - (fixed - fixed.mean(0)) * changes.mean()
+    )
+    return rough + values + covariances
+
+
+@partial(jax.jit, static_argnums=0)
+def _means(integrand: Integrand, inputs: Inputs, draws: PyTree) -> Array:
+    multiples, rough = _fit(integrand, inputs, draws)
+    return rough + _chain_means(
+        lambda x: _controlled(integrand, inputs, multiples, x)[0] - rough, draws
+    )
+
+
+def _with(inputs: Inputs, moving: tuple[int, ...], values: Any) -> Inputs:
+    changed = dict(zip(moving, values, strict=True))
+    return [changed.get(index, value) for index, value in enumerate(inputs)]
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _has_moving_edge(
+    integrand: Integrand, moving: tuple[int, ...], inputs: Inputs, draws: PyTree
+) -> Array:
+    """Whether nudging the inputs drops some draws from the support, or makes some values jump."""
+    subset = _subset(draws)
+    signs = [np.random.default_rng(i).choice([-1, 1], np.shape(inputs[i])) for i in moving]
+    steps = [_NUDGE * sign * (abs(inputs[i]) + 0.1) for i, sign in zip(moving, signs, strict=True)]
+    steps = [step.astype(inputs[i].dtype) for i, step in zip(moving, steps, strict=True)]
+
+    def nudged(amount: Array) -> Any:
+        def at(amount: Array) -> Any:
+            values = [inputs[i] + amount * step for i, step in zip(moving, steps, strict=True)]
+            return _over_draws(lambda x: integrand.values(_with(inputs, moving, values), x), subset)
+
+        (values, log_densities), (slopes, _) = jax.jvp(at, (amount,), (jnp.ones_like(amount),))
+        return values, slopes, log_densities == -jnp.inf
+
+    values, slopes, dropped = lax.map(nudged, jnp.array([-1.0, 1.0]))
+    jumps = (abs(values[0] - values[1]) > 0) & (slopes == 0).all(0)
+    # A nudge that makes an input itself invalid affects every draw alike, and is no edge.
+    drops_some = (dropped.any((1, 2)) & ~dropped.all((1, 2))).any()
+    return drops_some | (jumps.any((0, 1)) & ~jumps.all((0, 1))).any()
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _means_and_tangents(
+    integrand: Integrand, moving: tuple[int, ...], inputs: Inputs, draws: PyTree, tangents: Any
+) -> tuple[Array, Array]:
+    fitted = _fit(integrand, inputs, draws)
+    return jax.jvp(
+        lambda *values: _surrogate(integrand, _with(inputs, moving, values), draws, *fitted),
+        [inputs[index] for index in moving],
+        tangents,
+    )
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def chain_means(integrand: Integrand, inputs: Inputs, draws: PyTree) -> Array:
+    """Each chain's estimate, shaped (chain, value). It is differentiable in `inputs`, once."""
+    return _means(integrand, inputs, draws)
+
+
+@partial(chain_means.defjvp, symbolic_zeros=True)
+def _chain_means_jvp(integrand: Integrand, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    inputs, draws = _refuse_second(primals[0]), primals[1]
+    moving = tuple(
+        index
+        for index, tangent in enumerate(tangents[0])
+        if not isinstance(tangent, SymbolicZero) and is_float(inputs[index])
+    )
+    has_edge = _has_moving_edge(integrand, moving, inputs, draws)
+    if concrete(has_edge):
+        raise ValueError(_MOVING_EDGE)
+    changes = [tangents[0][index] for index in moving]
+    means, derivatives = _means_and_tangents(integrand, moving, inputs, draws, changes)
+    # Under jit nothing can be raised, so the derivative is made useless instead of wrong.
+    return means, derivatives * jnp.where(has_edge, jnp.nan, 1)

@@ -1,0 +1,158 @@
+"""Differentiable posterior means, and prior sensitivity from a finished run."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmc.gradients.covariance import chain_means
+from jaxmc.gradients.estimate import Estimate, WarmStart
+from jaxmc.gradients.integrand import Integrand
+from jaxmc.inputs import cast, clean_data, fix_integers
+from jaxmc.kernels.base import discrete_leaves
+from jaxmc.pytrees import PyTree, default_float, is_traced, leaf_names
+from jaxmc.run.programs import precision
+from jaxmc.run.result import Result
+from jaxmc.run.sample import sample
+from jaxmc.run.session import TracedClosure
+from jaxmc.run.starts import per_chain
+from jaxmc.target import Target
+from jaxmc.tracing import concrete, open_closure, refusing_derivative
+from jaxmc.variables import require_known, variables, with_variables
+
+_LEAST_REWARM = 30
+
+_refuse_bounds = refusing_derivative(
+    "A constraint's bound depends on a value that is being differentiated, and the derivative "
+    "would miss the moving edge. Sample a variable with fixed bounds, such as x / bound."
+)
+
+
+def expectation(
+    key: Array,
+    fn: Callable[..., PyTree],
+    log_density: Callable[..., Any],
+    init: Any,
+    *,
+    full_output: bool = False,
+    warm_start: WarmStart | None = None,
+    **sample_options: Any,
+) -> Any:
+    """The posterior mean of `fn(position)`, with right first derivatives for every kernel.
+
+    It is differentiable with respect to `data` and to whatever `fn` and `log_density` close over,
+    under `grad`, `jacfwd`, `jacrev`, `jit` and `vmap`. `fn` may return any pytree, and may be a
+    step function of the position.
+
+    Args:
+        full_output: Return an `Estimate`, which adds the error, the problems and a warm start.
+        warm_start: An earlier `Estimate`'s. It replaces `init` and `kernel`, and by default
+            warm-up is a quarter as long.
+        sample_options: As for `sample`, except `keep`.
+    """
+    require_density(log_density)
+    if "keep" in sample_options:
+        raise TypeError("expectation needs the draws, so it takes no keep=. Use thin= instead.")
+    data, constraints = clean_data(sample_options.get("data")), sample_options.get("constraints")
+    options = {**sample_options, "data": data, "constraints": _refuse_bounds(constraints)}
+    if warm_start is not None:
+        init = per_chain(warm_start.positions)
+        options = {"num_warmup": warm_start.num_warmup, **options, "kernel": warm_start.kernel}
+    result = constant_sample(key, log_density, init, options)
+    by_chain = _by_chain(fn, Target(log_density, data, constraints), result)
+    rewarm = max(result.settings.num_warmup // 4, _LEAST_REWARM)
+    carried = WarmStart(result.last, result.kernel, warm_start.num_warmup if warm_start else rewarm)
+    estimate = Estimate(by_chain, result, carried)
+    return estimate if full_output else estimate.value
+
+
+def require_density(log_density: Any) -> None:
+    if log_density is None:
+        raise ValueError(
+            "Derivatives come from the joint density, so log_density cannot be None, even with "
+            "exact conditionals. Pass it, with every term that depends on what is differentiated."
+        )
+
+
+def constant_sample(key: Array, log_density: Any, init: Any, options: dict[str, Any]) -> Result:
+    """A run that no derivative flows through: on the host if its inputs' values are known."""
+    known_key, known_init, known = jax.tree.map(concrete_or_same, (key, init, options))
+    if not is_traced((known_key, known_init, known)):
+        with jax.core.eval_context(), contextlib.suppress(TracedClosure):
+            return sample(known_key, log_density, known_init, **known)
+    opened, closed_over = open_closure(lambda: sample(key, log_density, init, **options))
+    return opened(jax.lax.stop_gradient(closed_over))
+
+
+def concrete_or_same(leaf: Any) -> Any:
+    return leaf if (value := concrete(leaf)) is None else value
+
+
+def _by_chain(fn: Callable[..., PyTree], target: Target, result: Result) -> PyTree:
+    ambient, position = default_float(), result.layout.kept.tree
+    with precision(result.settings.dtype == "float64"):
+
+        def build(target: Target) -> tuple[Integrand, list[Any], Callable[[Array], PyTree]]:
+            example = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), position)
+            names = discrete_leaves(result.kernel, target, example)
+            discrete = tuple(name in names for name in leaf_names(position))
+            return Integrand.of(lambda x: target.call(fn, x), target, position, discrete)
+
+        # As arrays, the data become inputs of the integrand rather than part of its code.
+        try:
+            integrand, inputs, shaped = build(_as_inputs(target))
+        except (TypeError, IndexError, ValueError):
+            integrand, inputs, shaped = build(
+                _as_inputs(target.replace(data=fix_integers(target.data)))
+            )
+        draws = jax.tree.map(jnp.asarray, result.draws)
+        means = chain_means(integrand, [jnp.asarray(value) for value in inputs], draws)
+        means = means.astype(ambient)
+    return shaped(means)
+
+
+def _as_inputs(target: Target) -> Target:
+    return jax.tree.map(jnp.asarray, cast(target))
+
+
+def sensitivity(
+    result: Result,
+    wrt: str | Sequence[str] | None = None,
+    fn: Callable[..., PyTree] | None = None,
+    *,
+    log_density: Callable[..., Any] | None = None,
+    data: PyTree = None,
+) -> Estimate:
+    """How each posterior mean changes with entries of the data, from the draws already taken.
+
+    With `wrt=["shape"]`, `.value["rate"]["shape"]` is d E[rate] / d shape, and `.error` its error.
+
+    Args:
+        wrt: The names of entries of `data`, such as a prior's parameters. None means all of it.
+        fn: The function whose mean is meant; by default the position.
+        log_density: Needed, with `data`, only for a result that no longer holds its model.
+    """
+    model = result.model
+    if result.draws is None or (model and model.keep):
+        raise ValueError("sensitivity needs the draws of every variable. Sample without keep=.")
+    target = model.target if model and log_density is None else Target(log_density, data)
+    require_density(target.function)
+    if target.data is None:
+        raise ValueError("sensitivity differentiates with respect to data=, but the run had none.")
+    names = [wrt] if isinstance(wrt, str) else wrt
+    require_known(names or (), variables(target.data), "wrt")
+    chosen = (
+        target.data if names is None else {name: variables(target.data)[name] for name in names}
+    )
+
+    def by_chain(chosen: PyTree) -> PyTree:
+        changed = chosen if names is None else with_variables(target.data, chosen)
+        return _by_chain(fn or (lambda position: position), target.replace(data=changed), result)
+
+    with precision(result.settings.dtype == "float64"):
+        derivatives = jax.jacfwd(by_chain)(jax.tree.map(lambda x: jnp.asarray(x, float), chosen))
+    return Estimate(jax.tree.map(np.asarray, derivatives), result)
