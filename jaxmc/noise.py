@@ -92,35 +92,38 @@ class Noise:
     def key(self) -> Array:
         """An ordinary JAX key, for code that calls `jax.random`."""
         words = jnp.stack(self.fork("key")._bits(()))
-        return jax.random.wrap_key_data(lax.optimization_barrier(words), impl="threefry2x32")
+        return jax.random.wrap_key_data(_once(words, (2,)), impl="threefry2x32")
 
     def uniform(self, shape: Shape = (), dtype: Any = None) -> Array:
         """Uniform numbers strictly between 0 and 1."""
-        bits = self.fork("uniform")._bits(shape)
-        return lax.optimization_barrier(_uniform(*bits, dtype or default_float()))
+        return _once(_uniform(*self.fork("uniform")._bits(shape), dtype or default_float()), shape)
 
     def exponential(self, shape: Shape = (), dtype: Any = None) -> Array:
         """Standard exponential numbers: positive and finite."""
         bits = self.fork("exponential")._bits(shape)
-        return lax.optimization_barrier(-jnp.log(_uniform(*bits, dtype or default_float())))
+        return _once(-jnp.log(_uniform(*bits, dtype or default_float())), shape)
 
     def normal(self, shape: Shape = (), dtype: Any = None) -> Array:
         """Standard normal numbers."""
-        bits = self.fork("normal")._bits(shape)
-        return lax.optimization_barrier(_normal(*bits, dtype or default_float()))
+        return _once(_normal(*self.fork("normal")._bits(shape), dtype or default_float()), shape)
 
     def integers(self, high: Any, shape: Shape = ()) -> Array:
         """Integers from 0 to `high` - 1, each with probability within 2^-32 of the others."""
         bits = self.fork("integers")._bits(shape)[0]
-        return lax.optimization_barrier((bits % jnp.uint32(high)).astype(jnp.int32))
+        return _once((bits % jnp.uint32(high)).astype(jnp.int32), shape)
 
     def _key(self) -> tuple[Array, Array]:
         high, low = divmod(self.stream, 2**32)
         return self.words[0] ^ np.uint32(high), self.words[1] ^ np.uint32(low)
 
     def _bits(self, shape: Shape) -> tuple[Array, Array]:
-        element = lax.iota(np.uint32, math.prod(shape)).reshape(shape)
+        element = lax.iota(np.uint32, math.prod(shape)) if shape else np.uint32(0)
         return threefry(self._key(), (self.lane, element))
+
+
+def _once(flat: Array, shape: Shape) -> Array:
+    """Numbers made flat, where they vectorise, and only once: XLA would redo them per use."""
+    return lax.optimization_barrier(flat).reshape(shape)
 
 
 def _top_bits(word: Array, count: int, dtype: Any) -> Array:

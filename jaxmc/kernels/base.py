@@ -110,13 +110,13 @@ class Kernel:
         """A better kernel, given all chains' feedback with the chain axis last."""
         return self, tuning
 
-    def freeze(self) -> Self:
-        """The kernel without anything that is valid only during warm-up. Compiles nothing."""
+    def warming(self, clock: Clock) -> Self:
+        """The kernel for one step of warm-up, which need not leave the target invariant."""
 
         def is_inner(node: Any) -> bool:
             return isinstance(node, Kernel) and node is not self
 
-        return jax.tree.map(lambda n: n.freeze() if is_inner(n) else n, self, is_leaf=is_inner)
+        return jax.tree.map(lambda n: n.warming(clock) if is_inner(n) else n, self, is_leaf=is_inner)
 
     def parts(self, target: Target, position: PyTree) -> Iterator[Part]:
         yield Part(self, target, position)

@@ -23,24 +23,24 @@ _SHRINK_ONE_IN = 16
 
 @pytree
 class GradientPoint(Point):
-    """`caution` scales this chain's steps while it searches for the posterior, and is then 1."""
+    """`pace` scales this chain's steps while it searches for the posterior."""
 
     gradient: Array
-    caution: Array
+    pace: Array
 
 
-def _evaluate(chart: Chart, coordinates: Array, caution: Array) -> GradientPoint:
+def _evaluate(chart: Chart, coordinates: Array, pace: Array) -> GradientPoint:
     (_, parts), gradient = jax.value_and_grad(chart.evaluate, has_aux=True)(coordinates)
     # Any function of position makes a valid force. Zero lets a chain coast through a NaN region.
-    return GradientPoint(*parts, coordinates, jnp.where(jnp.isnan(gradient), 0, gradient), caution)
+    return GradientPoint(*parts, coordinates, jnp.where(jnp.isnan(gradient), 0, gradient), pace)
 
 
 def gradient_point(target: Target, position: PyTree, previous: Any) -> GradientPoint:
     chart = Chart(target, position)
     coordinates = chart.coordinates(position)
-    caution = jnp.ones(()) if previous is None else previous.caution
+    pace = jnp.ones(()) if previous is None else previous.pace
     try:
-        return replace(_evaluate(chart, coordinates, caution), position=position)
+        return replace(_evaluate(chart, coordinates, pace), position=position)
     except (ValueError, NotImplementedError, TypeError) as error:
         jax.eval_shape(chart.evaluate, coordinates)  # A fault of the density itself is its own.
         raise ValueError(
@@ -59,44 +59,65 @@ def fly(
     num_steps: Any,
     searching: Any,
 ) -> tuple[GradientPoint, dict[str, Array], Flight]:
-    """Follow one trajectory from fresh momentum, then accept or reject its end."""
+    """Follow one trajectory from fresh momentum, then accept or reject its end.
+
+    Far from the posterior, exact dynamics turn the height lost into speed, and overshoot by as
+    much. So while `searching`, momentum is capped, any large climb is accepted, and each chain
+    scales its own steps. That is gradient ascent far out and ordinary HMC close in.
+    """
     chart = Chart(target, state.position)
     momentum = noise.normal((chart.dimension,))
     accept_draw, shrink_draw = noise.uniform((2,))
     step_size = step_size * jnp.minimum(_SHRINK_ONE_IN * shrink_draw, 1) ** 2
-    step_size = step_size * jnp.where(searching, state.caution, 1)
+    step_size = step_size * jnp.where(searching, state.pace, 1)
+    top_speed = 2 * chart.dimension**0.5 + 4
+
+    def capped(momentum: Array) -> Array:
+        largest = jnp.maximum(abs(momentum).max(), 1)  # Dividing first avoids overflow.
+        speed = jnp.linalg.norm(momentum / largest)
+        return momentum / largest * jnp.minimum(top_speed / speed, largest)
 
     def leapfrog(index: Any, carry: tuple[GradientPoint, Array]) -> tuple[GradientPoint, Array]:
         point, momentum = carry
         # The closing half kick of one step and the opening one of the next are a single kick.
-        momentum = momentum + jnp.where(index == 0, 0.5, 1) * step_size * metric.pull(
-            point.gradient
-        )
+        kick = jnp.where(index == 0, 0.5, 1) * step_size
+        momentum = momentum + kick * metric.pull(point.gradient)
+        if searching is not False:
+            momentum = lax.cond(searching, capped, lambda momentum: momentum, momentum)
         coordinates = point.coordinates + step_size * metric.color(momentum)
-        return _evaluate(chart, coordinates, point.caution), momentum
+        return _evaluate(chart, coordinates, point.pace), momentum
 
     end, end_momentum = lax.fori_loop(0, num_steps, leapfrog, (state, momentum))
     end_momentum = end_momentum + 0.5 * step_size * metric.pull(end.gradient)
     kinetic, end_kinetic = (0.5 * (p**2).sum() for p in (momentum, end_momentum))
-    log_ratio = end.log_ratio(state) - (end_kinetic - kinetic)
+    gain = end.log_ratio(state)
+    log_ratio, pace = gain - (end_kinetic - kinetic), state.pace
+    if searching is not False:
+        log_ratio, pace = select(searching, _search(state, gain, log_ratio, top_speed), (log_ratio, 1))
 
     accepted, acceptance = jnp.log(accept_draw) < log_ratio, acceptance_probability(log_ratio)
     # Leaving the support at an ordinary speed is no failure of the integrator.
     hit_wall = ~(end.log_density > -jnp.inf) & (end_kinetic - kinetic < _DIVERGENT_ENERGY)
-    caution = jnp.minimum(state.caution * jnp.where(acceptance > 0.1, 2, 0.3), 1)
-    caution = jnp.where(searching, jnp.maximum(caution, 1e-15), 1)
-    moved = replace(select(accepted, end, state), caution=caution)
+    moved = replace(select(accepted, end, state), pace=pace)
+    potential = -moved.log_density - moved.log_jacobian
     stats = {
         "acceptance": acceptance,
         "nan_proposal": hit_wall & jnp.isnan(end.log_density),
         "diverging": ~(log_ratio > -_DIVERGENT_ENERGY) & ~hit_wall,
-        "energy": jnp.where(accepted, end_kinetic, kinetic)
-        - moved.log_density
-        - moved.log_jacobian,
+        "energy": jnp.where(accepted, end_kinetic, kinetic) + potential,
         "num_gradients": jnp.int32(num_steps),
     }
-    duration = step_size * num_steps
-    flight = Flight(
-        state.coordinates, end.coordinates, end_momentum, duration, acceptance, hit_wall
-    )
-    return moved, stats, flight
+    ends = (state.coordinates, end.coordinates, end_momentum)
+    return moved, stats, Flight(*ends, step_size * num_steps, acceptance, hit_wall)
+
+
+def _search(
+    state: GradientPoint, gain: Array, log_ratio: Array, top_speed: float
+) -> tuple[Array, Array]:
+    """The log ratio to accept by while searching, and the chain's next pace."""
+    climbed = (gain > top_speed**2 / 4) & (gain < jnp.inf)
+    # Far out, rounding alone would reject moves, and shrink the pace until nothing changes.
+    rounding = 4 * jnp.finfo(gain.dtype).eps * abs(state.log_density)
+    log_ratio = jnp.where(climbed, 0, log_ratio + rounding)
+    pace = jnp.where(log_ratio > -2, jnp.minimum(2 * state.pace, 1), state.pace / 4)
+    return log_ratio, jnp.clip(jnp.where(climbed, 2.5 * state.pace, pace), 1e-15, 1e15)

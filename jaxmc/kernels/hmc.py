@@ -5,7 +5,6 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxmc.chart import Chart
@@ -18,11 +17,11 @@ from jaxmc.tuning import metric as metrics
 from jaxmc.tuning.clock import SEARCH_ENDS, Clock
 from jaxmc.tuning.history import History, explained_by
 from jaxmc.tuning.shape import Cloud, learn_shape
-from jaxmc.tuning.step_size import steer
+from jaxmc.tuning.step_size import rejection_surplus, steer, tighten
 from jaxmc.tuning.trajectory import Flight, LengthTuning, find_widest
 
-# Trajectories stay this short while chains search, since each will soon be tuned differently.
-_SEARCH_STEPS = 6
+# The limit on a trajectory's steps starts here, and doubles this often in a round of warm-up.
+_FIRST_STEP_LIMIT, _DOUBLINGS = 4, 14
 
 
 def hmc(
@@ -86,12 +85,12 @@ def mala(
 
 @pytree
 class Hmc(Kernel):
-    """`search_steps` is zero except early in warm-up, when it limits the trajectories."""
+    """`progress` is the share of its round of warm-up that is done, and None outside warm-up."""
 
     step_size: Any
     trajectory_length: Any
     metric: metrics.Metric | None
-    search_steps: Any = 0
+    progress: Any = None
     learns: tuple[str, ...] = static(default=())
     metric_kind: str | None = static(default=None)
     target_acceptance: float = static(default=0.8)
@@ -100,13 +99,10 @@ class Hmc(Kernel):
     def _filled(self, chart: Chart) -> Self:
         metric = self.metric or metrics.identity(chart.dimension, self.metric_kind)
         metrics.require_dimension(metric, chart.dimension, chart.target.label)
-        size = 0.5 / chart.dimension**0.25 if self.step_size is None else self.step_size
+        size = chart.dimension**-0.25 if self.step_size is None else self.step_size
         length = 1.6 if self.trajectory_length is None else self.trajectory_length
         size, length, metric = jax.tree.map(lambda x: jnp.asarray(x, float), (size, length, metric))
-        steps = jnp.int32(self.search_steps)
-        return replace(
-            self, step_size=size, trajectory_length=length, metric=metric, search_steps=steps
-        )
+        return replace(self, step_size=size, trajectory_length=length, metric=metric)
 
     def enter(
         self, target: Target, position: PyTree, previous: Any = None, log_density: Any = None
@@ -116,21 +112,22 @@ class Hmc(Kernel):
     def move(self, noise: Noise, target: Target, state: GradientPoint) -> tuple[Any, Info]:
         kernel = self._filled(Chart(target, state.position))
         assert kernel.metric is not None
-        searching = kernel.search_steps > 0
-        step_size, num_steps = kernel._schedule(noise.shared())
-        caution = jnp.where(searching, state.caution, 1)
-        state, stats, flight = fly(
-            noise, target, state, kernel.metric, step_size, num_steps, searching
-        )
-        feedback = (state.cloud(target, state.gradient), flight, stats["diverging"], caution)
-        return state, Info(stats, feedback)
+        searching = self.progress is not None and self.progress < SEARCH_ENDS
+        schedule = kernel._schedule(noise.shared())
+        moved, stats, flight = fly(noise, target, state, kernel.metric, *schedule, searching)
+        feedback = (moved.cloud(target, moved.gradient), flight, stats["diverging"], state.pace)
+        return moved, Info(stats, feedback)
 
     def _schedule(self, noise: Noise) -> tuple[Array, Any]:
         """This iteration's step size and number of steps."""
         if self.max_steps == 1:
             return self.step_size, 1
         duration = self.trajectory_length * (0.5 + noise.uniform())
-        most = jnp.where(self.search_steps > 0, self.search_steps, self.max_steps)
+        most: Any = self.max_steps
+        if self.progress is not None:
+            # Early trajectories stay short, since each will soon be tuned differently.
+            doublings = _DOUBLINGS * jnp.maximum(self.progress - SEARCH_ENDS / 2, 0)
+            most = jnp.minimum(jnp.floor(_FIRST_STEP_LIMIT * 2**doublings), most)
         num_steps = jnp.clip(jnp.ceil(duration / self.step_size), 1, most)
         return jnp.minimum(duration / num_steps, self.step_size), num_steps.astype(jnp.int32)
 
@@ -139,16 +136,21 @@ class Hmc(Kernel):
         kernel = self._filled(chart)
         assert kernel.metric is not None
         history = History.empty(kernel.metric, chart.dimension, num_chains, gradients=True)
-        return kernel, (history, LengthTuning.start(chart.dimension)) if self.learns else None
+        tuning = (history, LengthTuning.start(chart.dimension), jnp.zeros(()))
+        return kernel, tuning if self.learns else None
+
+    def warming(self, clock: Clock) -> Self:
+        progress = jnp.broadcast_to(clock.fraction, jnp.shape(self.step_size))
+        return replace(self, progress=progress) if self.learns else self
 
     def tune(
         self,
-        tuning: tuple[History, LengthTuning],
+        tuning: tuple[History, LengthTuning, Array],
         feedback: tuple[Cloud, Flight, Array, Array],
         clock: Clock,
     ) -> tuple[Self, Any]:
         assert self.metric is not None
-        (history, lengths), (cloud, flights, diverging, caution) = tuning, feedback
+        (history, lengths, strictness), (cloud, flights, diverging, pace) = tuning, feedback
         explained = explained_by(cloud.context, cloud.coordinates)
         lengths = lengths.update(flights, explained, clock)
         is_fixed = "metric" not in self.learns
@@ -156,33 +158,24 @@ class Hmc(Kernel):
             self.metric, history, cloud, explained, clock, is_fixed, lengths.widest, find_widest
         )
         lengths = replace(lengths, widest=widest)
-        length = (
-            lengths.length(clock) if "trajectory_length" in self.learns else self.trajectory_length
-        )
-        surplus = self._surplus(flights, diverging, caution, clock)
+        learns_length = "trajectory_length" in self.learns
+        length = lengths.length(clock) if learns_length else self.trajectory_length
+
+        strictness = tighten(strictness, diverging, clock)
+        # A wall is avoided by a shorter trajectory where that is learned, not by a smaller step.
+        weights = ~flights.hit_wall | (not learns_length)
+        acceptance = flights.acceptance * jnp.minimum(pace, 1) ** 0.1
+        goal = (1 - self.target_acceptance) * jnp.where(clock.searching, 1.5, jnp.exp(-strictness))
+        surplus = rejection_surplus(1 - acceptance, weights, goal)
         step_size = steer(self.step_size, surplus, clock, diverging.size)
+        # While chains set their own pace, a learned metric says roughly what the size must be.
+        step_size = jnp.maximum(step_size, 0.02 * (clock.searching & (not is_fixed)))
         # Beyond the longest trajectory the step size has no effect, so nothing would stop it.
         step_size = jnp.minimum(step_size, 1.5 * length if self.max_steps > 1 else jnp.inf)
+
         learned = {"step_size": step_size, "trajectory_length": length, "metric": metric}
-        search_steps = jnp.where(
-            clock.fraction < SEARCH_ENDS, min(_SEARCH_STEPS, self.max_steps), 0
-        ).astype(jnp.int32)
         kernel = replace(self, **{name: learned[name] for name in self.learns})
-        return replace(kernel, search_steps=search_steps), (history, lengths)
-
-    def _surplus(self, flights: Flight, diverging: Array, caution: Array, clock: Clock) -> Array:
-        """How much more is accepted than need be."""
-        # A wall is avoided by a shorter trajectory where that is learned, not by a smaller step.
-        counted = ~flights.hit_wall | ("trajectory_length" not in self.learns)
-        goal = jnp.where(flights.hit_wall.mean() > 0.2, 0.5, 1) * self.target_acceptance
-        goal = self.target_acceptance if "trajectory_length" in self.learns else goal
-        surplus = (counted * (flights.acceptance * caution**0.25 - goal)).mean()
-        most_penalty = 0.9 * (1 - self.target_acceptance)
-        penalty = jnp.minimum(40 * diverging.mean(), most_penalty)
-        return surplus - jnp.where(clock.searching, -0.1, penalty)
-
-    def freeze(self) -> Self:
-        return replace(self, search_steps=np.zeros(np.shape(self.search_steps), np.int32))
+        return kernel, (history, lengths, strictness)
 
     def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
         dimension = Chart(target, position).dimension

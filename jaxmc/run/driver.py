@@ -139,7 +139,7 @@ class Driver:
             )
             run = replace(run, watch=watch, states=states)
         if stop == ends[-1]:
-            run = self._measure_rounding(replace(run, kernel=run.kernel.freeze()))
+            run = self._measure_rounding(run)
             self._check(run)
         return run
 

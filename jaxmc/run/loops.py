@@ -66,11 +66,10 @@ def warm(
 
     def once(index: Array, carry: tuple[Kernel, Any, Any]) -> tuple[Kernel, Any, Any]:
         kernel, tuning, states = carry
-        states, info = step(job, kernel, states, lanes, iteration + index)
+        now = replace(clock, step=clock.step + index)
+        states, info = step(job, kernel.warming(now), states, lanes, iteration + index)
         if tuning is not None:
-            kernel, tuning = kernel.tune(
-                tuning, info.feedback, replace(clock, step=clock.step + index)
-            )
+            kernel, tuning = kernel.tune(tuning, info.feedback, now)
         return kernel, tuning, states
 
     return lax.fori_loop(jnp.zeros_like(count), count, once, (kernel, tuning, states))

@@ -173,7 +173,8 @@ class Verdict:
                 f"{len(copies)} chains are copies of others ({_listed(copies, 20)}), so every ESS is "
                 "too high. Draw all random numbers from the key that your function is given.",
             )
-        if (lost := np.flatnonzero(self.run.watch.lost_to_mode)).size:
+        # A chain or two may stall anywhere; a tenth of them stalling marks a mode.
+        if (lost := np.flatnonzero(self.run.watch.lost_to_mode)).size > 0.1 * frozen.size:
             yield Problem(
                 "lost_mode",
                 f"Chains {_listed(lost)} settled in another, lower mode and were restarted during "

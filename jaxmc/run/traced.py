@@ -105,7 +105,7 @@ def _warm_up(
     _, iteration, watch, kernel, _, states = lax.while_loop(
         lambda carry: is_valid & ~carry[2].is_done, next_stage, start
     )
-    return kernel.freeze(), states, iteration, watch
+    return kernel, states, iteration, watch
 
 
 def _draw(

@@ -19,7 +19,7 @@ _STAGES = np.array([0.2, 0.27, 0.33, 0.39, 0.6, 1.0])
 NUM_STAGES = len(_STAGES)
 _LEAST_CHAINS, _LEAST_STEPS = 8, 50
 # A chain is a stray only if its mode cannot hold more than exp(-this) of the mass.
-_NEGLIGIBLE = 12.0
+_NEGLIGIBLE = 8.0
 # Without gradients, a lower mode is assumed to be up to 10,000 times wider in every direction.
 _LOG_WIDEST = math.log(1e4)
 
@@ -92,7 +92,7 @@ def _strays(states: Any, dimension: int, earlier: Any) -> tuple[Any, Any]:
     log_density = states.log_density + getattr(states, "log_jacobian", 0)
     leader = -1 - len(log_density) // 16
     gap = xp.sort(log_density)[leader] - log_density
-    margin = _NEGLIGIBLE + 5 * dimension**0.5
+    margin = _NEGLIGIBLE + 3 * dimension**0.5
     is_stray = gap > margin + _LOG_WIDEST * dimension
     if hasattr(states, "gradient"):
         # A mode's width along each axis is about one over the gradient there.
