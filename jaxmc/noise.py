@@ -105,7 +105,15 @@ class Noise:
 
     def normal(self, shape: Shape = (), dtype: Any = None) -> Array:
         """Standard normal numbers."""
-        return _once(_normal(*self.fork("normal")._bits(shape), dtype or default_float()), shape)
+        source, size = self.fork("normal"), math.prod(shape)
+        if np.dtype(dtype or default_float()) == np.float64:
+            uniform = _uniform(*source._bits(shape), np.float64)
+            return _once(math.sqrt(2) * lax.erf_inv(2 * uniform - 1), shape)
+        if size <= 1:
+            return _once(_box_muller(*source._bits(shape))[0], shape)
+        # XLA gives a fused loop one output, so a complex number carries both normals out of it.
+        pairs = lax.optimization_barrier(lax.complex(*_box_muller(*source._bits((-(-size // 2),)))))
+        return _once(jnp.concatenate([pairs.real, pairs.imag])[:size], shape)
 
     def integers(self, high: Any, shape: Shape = ()) -> Array:
         """Integers from 0 to `high` - 1, each with probability within 2^-32 of the others."""
@@ -139,15 +147,21 @@ def _uniform(first: Array, second: Array, dtype: Any) -> Array:
     return jnp.minimum((_top_bits(first, 31, dtype) + 0.5) * 2.0**-31, 1 - 2.0**-24)
 
 
-@partial(jax.jit, static_argnums=2)
-def _normal(first: Array, second: Array, dtype: Any) -> Array:
-    if np.dtype(dtype) == np.float64:
-        return math.sqrt(2) * lax.erf_inv(2 * _uniform(first, second, dtype) - 1)
-    # Box-Muller. The sine over half a turn has the same law as over a whole one, and there its
-    # Taylor series reaches float32 precision in six terms, far cheaper than `jnp.sin`.
-    radius = jnp.sqrt(-2 * jnp.log(_uniform(first, second, dtype)))
-    angle = (_top_bits(second, 24, dtype) - 2.0**23 + 0.5) * (math.pi * 2.0**-24)
-    series = jnp.zeros_like(angle)
-    for term in reversed(range(6)):
-        series = series * angle**2 + (-1) ** term / math.factorial(2 * term + 1)
-    return radius * angle * series
+@jax.jit
+def _box_muller(first: Array, second: Array) -> tuple[Array, Array]:
+    """Two independent float32 normals.
+
+    Half a turn and a random sign cover the circle, and over half a turn six or seven terms of the
+    Taylor series reach float32 precision, far cheaper than `jnp.sin`.
+    """
+    radius = jnp.sqrt(-2 * jnp.log(_uniform(first, second, np.float32)))
+    angle = (_top_bits(second, 24, np.float32) - 2.0**23 + 0.5) * (math.pi * 2.0**-24)
+
+    def series(first_power: int, terms: int) -> Array:
+        total = jnp.zeros_like(angle)
+        for term in reversed(range(terms)):
+            total = total * angle**2 + (-1) ** term / math.factorial(2 * term + first_power)
+        return total
+
+    signed = jnp.where(second & np.uint32(1), radius, -radius)
+    return radius * angle * series(1, 6), signed * series(0, 7)

@@ -96,6 +96,15 @@ def default_float() -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64)
 
 
+def full_precision() -> Any:
+    """A context for tracing in which float32 products use every bit.
+
+    GPUs keep 10 bits by default, too few for an acceptance ratio. A CPU always keeps all, and
+    asking it to would only select slower routines.
+    """
+    return jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest")
+
+
 def is_float(value: Any) -> bool:
     return bool(jnp.issubdtype(jnp.result_type(value), jnp.floating))
 

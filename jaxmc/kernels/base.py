@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxmc.inputs import as_arrays
 from jaxmc.noise import Noise
-from jaxmc.pytrees import PyTree, default_float, leaf_names, pytree, static
+from jaxmc.pytrees import PyTree, default_float, full_precision, leaf_names, pytree, static
 from jaxmc.target import Target
 from jaxmc.tuning.clock import Clock
 
@@ -81,12 +81,12 @@ class Kernel:
         """The state of one chain at a position."""
         position = typed_position(self, target, position)
         target.validate(position)
-        with jax.default_matmul_precision("highest"):
+        with full_precision():
             return self.enter(target, jax.tree.map(jnp.asarray, position))
 
     def step(self, key: Array, target: Target, state: Any) -> tuple[Any, Info]:
         """Move one chain once. The target may differ from the one that made the state."""
-        with jax.default_matmul_precision("highest"):
+        with full_precision():
             return self.move(Noise.of(key), target, self.enter(target, state.position, state))
 
     def enter(
@@ -116,7 +116,9 @@ class Kernel:
         def is_inner(node: Any) -> bool:
             return isinstance(node, Kernel) and node is not self
 
-        return jax.tree.map(lambda n: n.warming(clock) if is_inner(n) else n, self, is_leaf=is_inner)
+        return jax.tree.map(
+            lambda n: n.warming(clock) if is_inner(n) else n, self, is_leaf=is_inner
+        )
 
     def parts(self, target: Target, position: PyTree) -> Iterator[Part]:
         yield Part(self, target, position)

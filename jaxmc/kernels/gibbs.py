@@ -98,7 +98,8 @@ class Gibbs(Composite):
         self, target: Target, position: PyTree, previous: Any = None, log_density: Any = None
     ) -> SweepState:
         if previous is None:
-            blocks = tuple(kernel.enter(*rest) for kernel, *rest in self._members(target, position))
+            members = self._members(target, position)
+            blocks = tuple(kernel.enter(*rest, None, log_density) for kernel, *rest in members)
         else:
             blocks = previous.blocks
         if not self._ends_with_density(blocks):

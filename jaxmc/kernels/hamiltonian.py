@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxmc.chart import Chart
 from jaxmc.kernels.metropolis import Point, acceptance_probability
 from jaxmc.noise import Noise
-from jaxmc.pytrees import PyTree, pytree, select
+from jaxmc.pytrees import pytree, select
 from jaxmc.target import Target
 from jaxmc.tuning.metric import Metric
 from jaxmc.tuning.trajectory import Flight
@@ -29,25 +29,18 @@ class GradientPoint(Point):
     pace: Array
 
 
-def _evaluate(chart: Chart, coordinates: Array, pace: Array) -> GradientPoint:
-    (_, parts), gradient = jax.value_and_grad(chart.evaluate, has_aux=True)(coordinates)
-    # Any function of position makes a valid force. Zero lets a chain coast through a NaN region.
-    return GradientPoint(*parts, coordinates, jnp.where(jnp.isnan(gradient), 0, gradient), pace)
-
-
-def gradient_point(target: Target, position: PyTree, previous: Any) -> GradientPoint:
-    chart = Chart(target, position)
-    coordinates = chart.coordinates(position)
-    pace = jnp.ones(()) if previous is None else previous.pace
+def evaluate(chart: Chart, coordinates: Array, pace: Array) -> GradientPoint:
     try:
-        return replace(_evaluate(chart, coordinates, pace), position=position)
+        (_, parts), gradient = jax.value_and_grad(chart.evaluate, has_aux=True)(coordinates)
     except (ValueError, NotImplementedError, TypeError) as error:
         jax.eval_shape(chart.evaluate, coordinates)  # A fault of the density itself is its own.
         raise ValueError(
-            f"JAX cannot differentiate log_density with respect to {target.label}. Use a "
+            f"JAX cannot differentiate log_density with respect to {chart.target.label}. Use a "
             "gradient-free kernel: kernel=jaxmc.random_walk(), jaxmc.slice_sampler() or "
             f"jaxmc.ensemble(). JAX said: {error}"
         ) from error
+    # Any function of position makes a valid force. Zero lets a chain coast through a NaN region.
+    return GradientPoint(*parts, coordinates, jnp.where(jnp.isnan(gradient), 0, gradient), pace)
 
 
 def fly(
@@ -85,7 +78,7 @@ def fly(
         if searching is not False:
             momentum = lax.cond(searching, capped, lambda momentum: momentum, momentum)
         coordinates = point.coordinates + step_size * metric.color(momentum)
-        return _evaluate(chart, coordinates, point.pace), momentum
+        return evaluate(chart, coordinates, point.pace), momentum
 
     end, end_momentum = lax.fori_loop(0, num_steps, leapfrog, (state, momentum))
     end_momentum = end_momentum + 0.5 * step_size * metric.pull(end.gradient)
@@ -93,7 +86,9 @@ def fly(
     gain = end.log_ratio(state)
     log_ratio, pace = gain - (end_kinetic - kinetic), state.pace
     if searching is not False:
-        log_ratio, pace = select(searching, _search(state, gain, log_ratio, top_speed), (log_ratio, 1))
+        log_ratio, pace = select(
+            searching, _search(state, gain, log_ratio, top_speed), (log_ratio, 1)
+        )
 
     accepted, acceptance = jnp.log(accept_draw) < log_ratio, acceptance_probability(log_ratio)
     # Leaving the support at an ordinary speed is no failure of the integrator.

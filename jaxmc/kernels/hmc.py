@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxmc.chart import Chart
 from jaxmc.kernels.base import Info, Kernel, Plan, require_count, require_positive
-from jaxmc.kernels.hamiltonian import GradientPoint, fly, gradient_point
+from jaxmc.kernels.hamiltonian import GradientPoint, evaluate, fly
 from jaxmc.noise import Noise
 from jaxmc.pytrees import PyTree, pytree, static
 from jaxmc.target import Target
@@ -107,7 +107,14 @@ class Hmc(Kernel):
     def enter(
         self, target: Target, position: PyTree, previous: Any = None, log_density: Any = None
     ) -> GradientPoint:
-        return gradient_point(target, position, previous)
+        chart = Chart(target, position)
+        coordinates = chart.coordinates(position)
+        pace = jnp.ones(()) if previous is None else previous.pace
+        if previous is None and self.progress is not None and log_density is not None:
+            # Searching needs no exact first step, and a gradient here would be compiled for it.
+            log_jacobian, force = chart.position(coordinates)[1], jnp.zeros_like(coordinates)
+            return GradientPoint(position, log_density, log_jacobian, coordinates, force, pace)
+        return replace(evaluate(chart, coordinates, pace), position=position)
 
     def move(self, noise: Noise, target: Target, state: GradientPoint) -> tuple[Any, Info]:
         kernel = self._filled(Chart(target, state.position))

@@ -23,13 +23,13 @@ _LONG_SUM = 2048
 _SUM_GROUP = 64
 
 _ELEMENTWISE = """
-    abs add add_any and atan2 clamp div eq ge gt igamma igammac le lt max min mul ne nextafter or
+    abs add add_any and atan2 clamp complex div eq ge gt igamma igammac le lt max min mul ne nextafter or
     pow rem select_n shift_left shift_right_arithmetic shift_right_logical sub xor
 """
 # These name their axes from the front, so a trailing axis passes through them untouched.
 _UNAFFECTED = """
     argmax argmin concatenate convert_element_type cumlogsumexp cummax cummin cumprod cumsum
-    erf erf_inv erfc exp expm1 integer_pow is_finite lgamma log log1p logistic neg not reduce_and
+    erf erf_inv erfc exp expm1 imag real integer_pow is_finite lgamma log log1p logistic neg not reduce_and
     reduce_max reduce_min reduce_or reduce_prod rev rsqrt sign split sqrt square squeeze stack
     tanh unstack
 """
@@ -77,8 +77,11 @@ def _reduce_sum(eqn: JaxprEqn, size: int, operand: Value) -> Array:
 def _sum(array: Array, axes: tuple[int, ...]) -> Array:
     length = math.prod(array.shape[axis] for axis in axes)
     is_leading = sorted(axes) == list(range(len(axes)))
-    if length <= _SHORT_SUM or not is_leading or array.dtype not in (np.float32, np.float64):
+    if array.dtype not in (np.float32, np.float64) or not (is_leading or length <= _SHORT_SUM):
         return lax.reduce_sum(array, axes)
+    if length <= _SHORT_SUM:
+        # Written so that XLA keeps it fused, rather than calling a library that is slow on few rows.
+        return lax.reduce(array, np.zeros((), array.dtype), lambda a, b: a - -b, axes)
     rows = array.reshape(length, -1)
     return _sum_rows(rows).reshape(array.shape[len(axes) :])
 

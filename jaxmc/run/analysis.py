@@ -11,6 +11,7 @@ from jaxmc.closures import Snapshot
 from jaxmc.inputs import cast, fix_integers
 from jaxmc.kernels.base import Kernel, Plan, discrete_leaves, typed_position
 from jaxmc.kernels.default import default_kernel
+from jaxmc.lanes import CHAIN_AXIS, one_chain
 from jaxmc.noise import Noise
 from jaxmc.pytrees import Opaque, PyTree, is_traced, leaf_names
 from jaxmc.run import loops
@@ -42,6 +43,7 @@ class Analysis:
     start_digest: str
     closes_over_tracers: bool
     reach: Snapshot | None = None
+    first_leg: int = 2
 
     def inputs(self, model: Model, noise: Noise) -> tuple[Job, Kernel, Start]:
         """The model as arguments for compiled programs, in the current precision."""
@@ -134,8 +136,9 @@ def _analyse(model: Model, num_chains: int | None, multiple: int, fixes: bool) -
         plan = kernel.plan(target, position, num_chains)
     lanes = jax.ShapeDtypeStruct((num_chains,), np.uint32)
     begun = trace(loops.begin, job, kernel, start, lanes, return_shape=True)[1]
-    _, (_, info) = trace(loops.step, job, begun[0], begun[2], lanes, np.int32(0), return_shape=True)
-    stats = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[:-1], x.dtype), info.stats)
+    move = lambda kernel, state: kernel.move(noise, target, state)[1].stats  # noqa: E731
+    options = {"axis_env": [(CHAIN_AXIS, num_chains)], "return_shape": True}
+    stats = trace(move, begun[0], one_chain(begun[2]), **options)[1]
     closes_over_tracers = is_traced([*program.consts, *starting.consts])
     return Analysis(
         default_kernel=default,

@@ -21,9 +21,11 @@ from jaxmc.run.tally import Tally
 from jaxmc.variables import describe
 
 _LEG_SECONDS = 0.4
-_FIRST_LEG, _LEG_GROWTH = 2, 16
-# Rounding is measured after warm-up or, when there is none, at this draw.
-_MEASURED_AT = 512
+_LEG_GROWTH = 16
+# New data may cost far more per step than the last, so a remembered pace is divided by this.
+_PACE_MARGIN = 16
+# Rounding is measured after warm-up or, when there is none, by this draw.
+_MEASURED_AT = 8192
 
 
 class NeedsFloat64(Exception):
@@ -75,7 +77,7 @@ class Driver:
         return run
 
     def finish(self, run: Run) -> Run:
-        self.run, leg, reserved = run, _FIRST_LEG, None
+        self.run, leg, reserved = run, self.engine.analysis.first_leg, None
         with tqdm(unit="step", **self._bar_options) as bar:  # type: ignore[call-overload]
             bar.n = int(run.iteration)
             while self._elapsed < self.goal.seconds:
@@ -105,6 +107,7 @@ class Driver:
                 self._commit(run)
                 bar.update(steps)
         self._commit(run, force=True)
+        self.engine.analysis.first_leg = max(leg // _PACE_MARGIN, 2)
         return run
 
     def _describe(self, bar: tqdm, run: Run) -> None:

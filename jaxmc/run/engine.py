@@ -19,7 +19,7 @@ from jaxmc.run import loops, rounding
 from jaxmc.run.analysis import Analysis
 from jaxmc.run.job import Model, Run, Settings
 from jaxmc.run.programs import compile_soon, in_background, num_cores, precision
-from jaxmc.run.tally import LONGEST_SEGMENT, Segment, Tally
+from jaxmc.run.tally import LONGEST_SEGMENT, Chunk, Segment, Tally
 from jaxmc.tuning.clock import Clock
 
 # Below this many chains a group no longer fills the vector lanes; above, it outgrows the cache.
@@ -79,7 +79,14 @@ class Engine:
 
     @cached_property
     def _begin(self) -> Future[Any]:
-        return self._compile(loops.begin, self.job, self.kernel, self.start, self.lanes)
+        return self._compile(
+            loops.begin,
+            self.job,
+            self.kernel,
+            self.start,
+            self.lanes,
+            warms_up=self.settings.num_warmup > 0,
+        )
 
     def begin(self) -> tuple[Any, ...]:
         return on_host(self._begin.result()(self.job, self.kernel, self.start, self.lanes))
@@ -145,25 +152,31 @@ class Engine:
         program, num_chains = self._draw.result(), self.settings.num_chains
         chunk = self.chunk if self.settings.stores_draws else LONGEST_SEGMENT
 
+        chunks = list(run.tally.chunks(count, chunk))
+
         def work(first: int) -> tuple[Any, Tally]:
             # A last group that is short is filled with copies, so that one program serves all.
             lanes = np.arange(first, first + self.group, dtype=np.uint32) % num_chains
             size = min(self.group, num_chains - first)
-            states, tally = _map_chain_leaves(lambda x: x[..., lanes], (run.states, run.tally))
-            done = 0
-            while done < count:
-                length = min(count - done, chunk, tally.room)
-                chains = (run.kernel, states, tally.segment, lanes)
-                args = self._draw_args(
-                    chains, run.iteration + done * thin, length, thin, tally.is_fresh
+            chains = (run.states, run.tally)
+            states, tally = _map_chain_leaves(lambda x: x.take(lanes, -1), chains)
+
+            def launch(states: Any, segment: Segment, chunk: Chunk) -> Any:
+                iteration = run.iteration + chunk.offset * thin
+                chains = (run.kernel, states, segment, lanes)
+                return program(
+                    *self._draw_args(chains, iteration, chunk.length, thin, chunk.is_fresh)
                 )
-                states, segment, stored = program(*args)
-                if window is not None:
-                    for out, new in zip(*map(jax.tree.leaves, (window, stored)), strict=True):
-                        out[first : first + size, done : done + length] = np.asarray(new)[
-                            :size, :length
-                        ]
-                tally, done = tally.advance(segment, length), done + length
+
+            pending = launch(states, tally.segment, chunks[0])
+            for current, following in zip(chunks, [*chunks[1:], None], strict=True):
+                states, segment, stored = pending
+                # The next chunk is queued before this one is read, so the device never idles.
+                pending = following and launch(states, segment, following)
+                draws = slice(current.offset, current.offset + current.length)
+                for out, new in zip(*map(jax.tree.leaves, (window, stored)), strict=False):
+                    out[first : first + size, draws] = np.asarray(new)[:size, : current.length]
+                tally = tally.advance(segment, current.length)
             return on_host((states, tally))
 
         futures = [in_background("sample", work, i) for i in range(0, num_chains, self.group)]
@@ -212,13 +225,17 @@ class Engine:
 
     @cached_property
     def _probes(self) -> tuple[Future[Any], Future[Any]]:
-        single = self._compile(rounding.probe_points, self.job, self._blank(len(self._probed)))
+        single = self._compile(
+            rounding.probe_points, self.job, self._blank(len(self._probed)), is_brief=True
+        )
         positions = self._blank(len(self._probed) * len(rounding.REACHES))
         dimension = Chart(self.job.target, self.analysis.position, self.job.discrete).dimension
         points = np.zeros((dimension, len(self._probed) * len(rounding.REACHES)))
         with precision(True):
             job = self.analysis.inputs(self.model, self.job.noise)[0]
-            return single, self._compile(rounding.evaluate, job, cast(positions), points)
+            return single, self._compile(
+                rounding.evaluate, job, cast(positions), points, is_brief=True
+            )
 
     def rounding_noise(self, positions: PyTree) -> float:
         """How far float32 distorts the log density around these positions."""

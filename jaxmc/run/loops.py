@@ -13,18 +13,22 @@ from jaxmc.lanes import map_chains
 from jaxmc.pytrees import PyTree, rows, select, take
 from jaxmc.run.job import Job
 from jaxmc.run.starts import Start
-from jaxmc.run.tally import Segment, Shapes, scalar_stats
+from jaxmc.run.tally import Segment, Shapes, stored_stats
 from jaxmc.tuning.clock import Clock
 
 
-def begin(job: Job, kernel: Kernel, start: Start, lanes: Array) -> tuple[Kernel, Any, Any, Array]:
+def begin(
+    job: Job, kernel: Kernel, start: Start, lanes: Array, *, warms_up: bool = True
+) -> tuple[Kernel, Any, Any, Array]:
     """The prepared kernel, its tuner's memory, and the chains' states and log densities."""
     kernel, tuning = kernel.prepare(job.target, start.example(job.target), lanes.size)
+    first = kernel.warming(Clock(jnp.int32(0), jnp.int32(1))) if warms_up else kernel
 
     def one(lane: Array) -> tuple[Any, Array]:
         noise = job.noise.fork("start").on_lane(lane)
         position, log_density = start.find(noise, job.target, job.discrete)
-        return kernel.enter(job.target, position), log_density
+        known = None if job.target.function is None else log_density
+        return first.enter(job.target, position, None, known), log_density
 
     return kernel, tuning, *map_chains(one, lanes)
 
@@ -102,7 +106,7 @@ def draw(
 
     def once(states: Any, iteration: Array) -> tuple[Any, dict[str, Any], Array]:
         states, info = step(job, kernel, states, lanes, iteration)
-        return states, scalar_stats(info.stats, 1), rows((info.stats, jnp.zeros((0, lanes.size))))
+        return states, stored_stats(info.stats, 1), rows((info.stats, jnp.zeros((0, lanes.size))))
 
     def advance(states: Any, index: Array) -> tuple[Any, dict[str, Any], Array]:
         if thin is None:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxmc.pytrees import PyTree
+from jaxmc.pytrees import PyTree, full_precision
 from jaxmc.run.analysis import signature
 
 _REMEMBERED = 128
@@ -29,11 +29,8 @@ def _pool(purpose: str) -> ThreadPoolExecutor:
 
 @contextlib.contextmanager
 def precision(is_double: bool) -> Iterator[None]:
-    """Compute in float64 or float32, in this thread only.
-
-    GPUs multiply float32 matrices with 10 bits by default, too few for an acceptance ratio.
-    """
-    with jax.enable_x64(is_double), jax.default_matmul_precision("highest"):
+    """Compute in float64 or float32, in this thread only."""
+    with jax.enable_x64(is_double), full_precision():
         yield
 
 
@@ -50,9 +47,17 @@ def in_background(purpose: str, fn: Callable[..., Any], *args: Any) -> Future[An
 
 
 def compile_soon(
-    fn: Callable[..., Any], args: PyTree, digest: str, mesh: Mesh | None = None, **fixed: Any
+    fn: Callable[..., Any],
+    args: PyTree,
+    digest: str,
+    mesh: Mesh | None = None,
+    is_brief: bool = False,
+    **fixed: Any,
 ) -> Future[Any]:
-    """`fn` compiled for arguments shaped like `args`. `digest` stands for the user's code."""
+    """`fn` compiled for arguments shaped like `args`. `digest` stands for the user's code.
+
+    A program that `is_brief` is left unoptimised, which takes longer than it would save.
+    """
     settings = (jax.config.jax_enable_x64, jax.config.jax_default_device)
     key = (fn, signature(args), digest, settings, *fixed.values())
     known = _compiled.get(key)
@@ -60,8 +65,13 @@ def compile_soon(
         # Every process needs the whole of every output, to make the same decisions.
         options = {"out_shardings": NamedSharding(mesh, PartitionSpec())} if mesh else {}
         jitted = jax.jit(partial(fn, **fixed), **options)  # type: ignore[call-overload]
+        effort = (
+            {"xla_backend_optimization_level": 0}
+            if is_brief and jax.default_backend() == "cpu"
+            else None
+        )
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), args)
-        _compiled[key] = in_background("compile", lambda: jitted.lower(*shapes).compile())
+        _compiled[key] = in_background("compile", lambda: jitted.lower(*shapes).compile(effort))
     _compiled.move_to_end(key)
     while len(_compiled) > _REMEMBERED:
         _compiled.popitem(last=False)

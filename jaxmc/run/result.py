@@ -29,9 +29,9 @@ class Result:
     Attributes:
         draws: Shaped like `init`, or like the value of `keep`, with each leaf led by
             (chain, draw). None with `keep="moments"`.
-        stats: What the kernel reported, such as `acceptance`, by block in a sweep. Scalars are
-            shaped (chain, draw). Arrays, and everything with `keep="moments"`, are means for each
-            chain. `restarts` counts each chain's restarts during warm-up.
+        stats: What the kernel reported, such as `acceptance`, by block in a sweep. Numbers and
+            `diverging` are shaped (chain, draw). Other flags, arrays, and everything with
+            `keep="moments"` are means for each chain. `restarts` counts each chain's restarts during warm-up.
         mean: The mean over all chains and draws, shaped like one draw.
         std: The standard deviation, likewise.
     """

@@ -5,8 +5,9 @@ Segments end at fixed draw numbers, so how a run is cut into chunks changes no b
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -68,15 +69,20 @@ class Layout:
 
     @property
     def per_draw(self) -> Shapes:
-        """What is stored for each draw: the kept values and the scalar stats."""
-        return Shapes.of((self.kept.tree, scalar_stats(self.stats.tree)))
+        """What is stored for each draw: the kept values and some stats."""
+        return Shapes.of((self.kept.tree, stored_stats(self.stats.tree)))
 
 
-def scalar_stats(stats: dict[str, Any], rank: int = 0) -> dict[str, Any]:
+def stored_stats(stats: dict[str, Any], rank: int = 0) -> dict[str, Any]:
+    """The stats that are worth a value per draw: scalar numbers, and where divergences were.
+
+    Other flags are only counted. Storing them would cost a cheap kernel a third of its time.
+    """
     return {
-        name: scalar_stats(value, rank) if isinstance(value, dict) else value
+        name: stored_stats(value, rank) if isinstance(value, dict) else value
         for name, value in stats.items()
-        if isinstance(value, dict) or value.ndim == rank
+        if isinstance(value, dict)
+        or (value.ndim == rank and (value.dtype != bool or name == "diverging"))
     }
 
 
@@ -142,6 +148,12 @@ class Moments:
         return xp.where(self.count > 0, self.mean.mean(-1), np.nan), xp.sqrt(variance)
 
 
+class Chunk(NamedTuple):
+    offset: int
+    length: int
+    is_fresh: bool
+
+
 @pytree
 class Tally:
     """`early` covers the first quarter to half of the draws, and `next_early` twice that."""
@@ -163,23 +175,27 @@ class Tally:
         with np.errstate(all="ignore"):
             return self.merged.merge(Moments.of(self.segment, self.count - self.merged.count))
 
-    @property
-    def is_fresh(self) -> bool:
-        return bool(self.count == self.merged.count)
-
-    @property
-    def room(self) -> int:
-        """How many more draws the current segment takes."""
-        count = int(self.count)
-        length = min(max(1 << count.bit_length(), _FIRST_SEGMENT), LONGEST_SEGMENT)
-        return length - count % length
+    def chunks(self, count: int, longest: int) -> Iterator[Chunk]:
+        """The next `count` draws, cut so that no chunk crosses the end of a segment."""
+        first, offset, is_fresh = int(self.count), 0, bool(self.count == self.merged.count)
+        while offset < count:
+            room = _room(first + offset)
+            length = min(count - offset, longest, room)
+            yield Chunk(offset, length, is_fresh)
+            offset, is_fresh = offset + length, length == room
 
     def advance(self, segment: Segment, draws: int) -> "Tally":
-        """The tally after the segment has grown by `draws`, at most `room`."""
+        """The tally after the segment has grown by `draws`, a chunk's length."""
         grown = replace(self, count=np.asarray(self.count + draws), segment=segment)
-        if draws < self.room:
+        if draws < _room(int(self.count)):
             return grown
         total = grown.total
         if int(grown.count).bit_count() > 1:
             return replace(grown, merged=total)
         return Tally(grown.count, segment, total, self.next_early, total)
+
+
+def _room(count: int) -> int:
+    """How many more draws the segment takes that draw number `count` falls in."""
+    length = min(max(1 << count.bit_length(), _FIRST_SEGMENT), LONGEST_SEGMENT)
+    return length - count % length

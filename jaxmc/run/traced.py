@@ -45,7 +45,9 @@ def _sample(
     job: Job, kernel: Kernel, start: Start, analysis: Analysis, settings: Settings, num_draws: int
 ) -> Result:
     lanes = jnp.arange(settings.num_chains, dtype=jnp.uint32)
-    prepared, tuning, states, log_densities = loops.begin(job, kernel, start, lanes)
+    prepared, tuning, states, log_densities = loops.begin(
+        job, kernel, start, lanes, warms_up=settings.num_warmup > 0
+    )
     checks = loops.check(job, kernel, states.position, lanes)
     is_valid = jnp.isfinite(log_densities).all()
     kernel, states, iteration, watch = _warm_up(

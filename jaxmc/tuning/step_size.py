@@ -31,4 +31,6 @@ def rejection_surplus(rejections: Array, weights: Array, goal: Array) -> Array:
 def tighten(strictness: Array, diverging: Array, clock: Clock) -> Array:
     """Lower the rejection goal, by a factor exp(-strictness), until divergences are rare."""
     change = jnp.minimum(40 * diverging.mean(), 0.4) - 0.01
-    return jnp.clip((strictness + change) * (clock.fraction > 0.5), 0, _MOST_STRICTNESS).astype(strictness.dtype)
+    return jnp.clip((strictness + change) * (clock.fraction > 0.5), 0, _MOST_STRICTNESS).astype(
+        strictness.dtype
+    )
