@@ -46,6 +46,16 @@ def in_background(purpose: str, fn: Callable[..., Any], *args: Any) -> Future[An
     return _pool(purpose).submit(work)
 
 
+def _compiler_options(is_brief: bool) -> dict[str, Any]:
+    if jax.default_backend() != "cpu":
+        return {}
+    # Whole programs already compile side by side, so splitting each only adds work.
+    options: dict[str, Any] = {"xla_cpu_parallel_codegen_split_count": 1}
+    if is_brief:
+        options["xla_backend_optimization_level"] = 0
+    return options
+
+
 def compile_soon(
     fn: Callable[..., Any],
     args: PyTree,
@@ -65,11 +75,7 @@ def compile_soon(
         # Every process needs the whole of every output, to make the same decisions.
         options = {"out_shardings": NamedSharding(mesh, PartitionSpec())} if mesh else {}
         jitted = jax.jit(partial(fn, **fixed), **options)  # type: ignore[call-overload]
-        effort = (
-            {"xla_backend_optimization_level": 0}
-            if is_brief and jax.default_backend() == "cpu"
-            else None
-        )
+        effort = _compiler_options(is_brief)
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), args)
         _compiled[key] = in_background("compile", lambda: jitted.lower(*shapes).compile(effort))
     _compiled.move_to_end(key)
