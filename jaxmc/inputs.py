@@ -9,15 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.pytrees import PyTree, leaf_names
+from jaxmc.pytrees import Opaque, PyTree, leaf_names
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Fixed:
+class Fixed(Opaque):
     """An entry of the data that functions receive as it is, rather than traced."""
-
-    value: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,11 +38,12 @@ class TextColumn:
     __truediv__ = __rtruediv__ = __matmul__ = __rmatmul__ = __lt__ = __gt__ = _refuse
 
     def __eq__(self, other: object) -> bool:
-        # A comparison with a label would otherwise be quietly False for every row.
-        return vars(self) == vars(other) if isinstance(other, TextColumn) else self._refuse()
+        # A comparison with a label would otherwise be quietly False for every row. The example is
+        # left out so that new labels in an unused column compile nothing.
+        return self.name == other.name if isinstance(other, TextColumn) else self._refuse()
 
     def __hash__(self) -> int:
-        return hash((self.name, self.example))
+        return hash(self.name)
 
     def __getattr__(self, name: str) -> NoReturn:
         if name in ("mean", "sum", "std", "astype", "reshape"):
@@ -72,6 +70,8 @@ def as_arrays(tree: PyTree, label: str) -> PyTree:
         name = jax.tree_util.keystr(path, simple=True, separator=".") or label
         if _is_pandas(value, "DataFrame"):
             return {column: _as_array(value[column], str(column)) for column in value.columns}
+        if isinstance(value, np.ndarray) and value.dtype.names:
+            return {column: _as_array(value[column], column) for column in value.dtype.names}
         if isinstance(value, list | range) and any(isinstance(v, jax.core.Tracer) for v in value):
             return jnp.asarray(value)
         if isinstance(value, list) and isinstance(value[0], list) and len(set(map(len, value))) > 1:
@@ -96,16 +96,33 @@ def _as_array(value: Any, name: str) -> Any:
         # In a column of numbers read as text, the entry to show is the one that is no number.
         odd = next((e for e in text if not str(e).lstrip("-").replace(".", "", 1).isdigit()), None)
         return Fixed(TextColumn(name, str(array.flat[0] if odd is None else odd)))
-    return np.array([np.nan if entry is None else entry for entry in entries]).reshape(array.shape)
+    array = np.array([np.nan if entry is None else entry for entry in entries]).reshape(array.shape)
+    # Decimals, as databases return them, stay objects unless they are asked to be floats.
+    return array.astype(float) if array.dtype == object else array
+
+
+def as_position(init: PyTree) -> PyTree:
+    """`init` with arrays and numbers as its only leaves."""
+    position = as_arrays(init, "init")
+    for path, leaf in jax.tree.leaves_with_path(position, is_leaf=_is_fixed):
+        if not _is_numeric(leaf):
+            raise TypeError(
+                f"init{jax.tree_util.keystr(path)} must be a number or an array, not {leaf!r}"
+            )
+    return position
+
+
+def _is_fixed(node: Any) -> bool:
+    return isinstance(node, Fixed)
+
+
+def _is_numeric(leaf: Any) -> bool:
+    return isinstance(leaf, numbers.Number | np.ndarray | jax.Array)
 
 
 def clean_data(data: PyTree) -> PyTree:
     """`data` with arrays and numbers as its only leaves."""
-
-    def fix(leaf: Any) -> Any:
-        return leaf if isinstance(leaf, numbers.Number | np.ndarray | jax.Array) else Fixed(leaf)
-
-    return jax.tree.map(fix, as_arrays(data, "data"))
+    return jax.tree.map(lambda x: x if _is_numeric(x) else Fixed(x), as_arrays(data, "data"))
 
 
 def fix_integers(data: PyTree) -> PyTree:
@@ -120,9 +137,8 @@ def fix_integers(data: PyTree) -> PyTree:
 
 def unwrap(data: PyTree) -> PyTree:
     """The data as the user's functions receive it."""
-    is_fixed = lambda node: isinstance(node, Fixed)  # noqa: E731
     return jax.tree.map(
-        lambda n: n.value if is_fixed(n) else jnp.asarray(n), data, is_leaf=is_fixed
+        lambda node: node.value if _is_fixed(node) else jnp.asarray(node), data, is_leaf=_is_fixed
     )
 
 
@@ -151,6 +167,12 @@ def overflows(tree: PyTree) -> list[str]:
         and np.asarray(leaf).dtype in (np.int64, np.uint64)
         and np.abs(leaf).max(initial=0) > limit
     ]
+
+
+def text_columns(data: PyTree) -> list[str]:
+    """A sentence for each entry of the data that holds no numbers."""
+    nodes = jax.tree.leaves(data, is_leaf=_is_fixed)
+    return [repr(n) for n in nodes if _is_fixed(n) and isinstance(n.value, TextColumn)]
 
 
 def missing_values(data: PyTree) -> list[str]:

@@ -1,6 +1,8 @@
 """Trace the user's model once, to validate it and to learn what a run of it needs."""
 
+import contextlib
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxmc.closures import Snapshot
-from jaxmc.inputs import cast, fix_integers
+from jaxmc.inputs import cast, fix_integers, missing_values, text_columns
 from jaxmc.kernels.base import Kernel, Plan, discrete_leaves, typed_position
 from jaxmc.kernels.default import default_kernel
 from jaxmc.lanes import CHAIN_AXIS, one_chain
@@ -63,22 +65,43 @@ def analyse(model: Model, num_chains: int | None, multiple: int = 1) -> Analysis
     """The model's analysis, reused if nothing that it depends on has changed."""
     arguments = (model.target, model.start, model.kernel)
     options = (Opaque(model.keep), num_chains, multiple, jax.config.jax_enable_x64)
-    for whole_numbers in (None, jax.tree.structure(fix_integers(model.target.data))):
-        known = _known.get((signature(arguments), options, whole_numbers))
+    fixed = jax.tree.structure(fix_integers(model.target.data))
+    keys = {False: (signature(arguments), options), True: (signature(arguments), options, fixed)}
+    for known in map(_known.get, keys.values()):
         if known and known.reach and known.reach.matches(_reach(model)):
             return known
-    try:
-        analysis, whole_numbers = _analyse(model, num_chains, multiple, False), None
-    except (TypeError, IndexError, ValueError):
-        # Whole numbers in the data are traced like the rest, unless the model needs their values.
-        if whole_numbers == jax.tree.structure(model.target.data):
-            raise
-        analysis = _analyse(model, num_chains, multiple, True)
+    with _blaming(model.target.data):
+        try:
+            analysis = _analyse(model, num_chains, multiple, False)
+        except (TypeError, IndexError, ValueError):
+            # Whole numbers in the data are traced like the rest, unless their values are needed.
+            if fixed == jax.tree.structure(model.target.data):
+                raise
+            analysis = _analyse(model, num_chains, multiple, True)
     if not (analysis.closes_over_tracers or is_traced(arguments)):
-        _known[signature(arguments), options, whole_numbers] = analysis
+        _known[keys[analysis.fixes_integers]] = analysis
         while len(_known) > _REMEMBERED:
             _known.popitem(last=False)
     return analysis
+
+
+@contextlib.contextmanager
+def _blaming(data: PyTree) -> Iterator[None]:
+    """Name the entries of the data that may be behind one of JAX's errors about types."""
+    try:
+        yield
+    except TypeError as error:
+        columns = text_columns(data)
+        if "TextColumn" in str(error) and not any(column in str(error) for column in columns):
+            raise TypeError(
+                f"The model uses data that is not numeric. {' '.join(columns)}"
+            ) from error
+        if "integer" in str(error) and not is_traced(data) and (missing := missing_values(data)):
+            raise TypeError(
+                f"{error}\n{'; '.join(missing)}. A missing value turns a column of integers into "
+                "floats: drop or fill it."
+            ) from error
+        raise
 
 
 def signature(tree: PyTree) -> tuple[Any, ...]:

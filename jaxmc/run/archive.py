@@ -1,6 +1,6 @@
 """The layout of a run on disk: a Zarr group that xarray and ArviZ can open.
 
-    zarr.json       the manifest: format, settings, and which state is current
+    zarr.json       the manifest: format, settings, the arrays' names, and which state is current
     posterior/      one array per variable, (chain, draw, ...), in chunks of draws
     sample_stats/   one array per scalar stat
     state/          two slots, each holding the arrays that resuming needs as .npz bytes
@@ -13,6 +13,7 @@ import dataclasses
 import io
 import json
 import math
+import re
 import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,11 +23,13 @@ import numpy as np
 
 from jaxmc.pytrees import PyTree, leaf_names
 from jaxmc.run import codec
+from jaxmc.run.disk_array import DiskArray
 from jaxmc.run.job import Run, Settings
 from jaxmc.run.tally import Layout, Shapes
 
 FORMAT = 1
-ENTRIES = {"zarr.json", "posterior", "sample_stats", "state"}
+_GROUPS = ("posterior", "sample_stats")
+_RESERVED = ("chain", "draw", "zarr.json")
 _CHUNK_BYTES = 2**23
 _MOST_DRAWS_PER_CHUNK = 1024
 
@@ -40,42 +43,54 @@ class Saved(NamedTuple):
 def manifest(path: Path) -> dict[str, Any] | None:
     """The manifest of the run at `path`, or None if something else is there."""
     try:
-        return dict(json.loads((path / "zarr.json").read_text())["attributes"]["jaxmc"])
+        found = json.loads((path / "zarr.json").read_text())["attributes"]["jaxmc"]
+        return found if isinstance(found["format"], int) else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
+def foreign_entries(path: Path) -> list[str]:
+    """What someone else has put into the run at `path`, such as a variable added with xarray."""
+    ours = {*_GROUPS, "state", *(manifest(path) or {}).get("arrays", ())}
+    folders = [folder for folder in (path, *(path / group for group in _GROUPS)) if folder.is_dir()]
+    entries = [e for folder in folders for e in folder.iterdir() if e.name != "zarr.json"]
+    return sorted({entry.relative_to(path).as_posix() for entry in entries} - ours)
+
+
 def _array_paths(layout: Layout) -> list[str]:
-    paths: list[str] = []
-    for group, tree in zip(("posterior", "sample_stats"), layout.per_draw.tree, strict=True):
+    # Some file systems ignore case.
+    paths, taken = [], {f"{group}/{name}" for group in _GROUPS for name in _RESERVED}
+    for group, tree in zip(_GROUPS, layout.per_draw.tree, strict=True):
         for name in leaf_names(tree):
-            path = f"{group}/{name.replace('/', '_').lstrip('_.') or 'x'}"
-            # Some file systems ignore case, and a name may not be that of a dimension.
-            while path.lower() in map(str.lower, [*paths, f"{group}/chain", f"{group}/draw"]):
+            path = group + "/" + (re.sub(r'[/\\:*?"<>|]', "_", name).lstrip("_.") or "x")
+            while path.lower() in taken:
                 path += "_"
             paths.append(path)
+            taken.add(path.lower())
     return paths
 
 
 class Archive:
     """An open run on disk. It does no locking."""
 
-    def __init__(
-        self, path: Path, settings: Settings, layout: Layout, slot: int, mode: str
-    ) -> None:
+    def __init__(self, path: Path, settings: Settings, layout: Layout, mode: Any) -> None:
         import zarr
 
-        self.path, self.settings, self.layout, self._slot = path, settings, layout, slot
-        self._root = zarr.open_group(path, mode=mode)  # type: ignore[arg-type]
-        paths = _array_paths(layout) if settings.stores_draws else []
-        self._arrays: list[Any] = [
-            self._create(name, leaf) if mode == "w-" else self._root[name]
-            for name, leaf in zip(paths, layout.per_draw.leaves, strict=False)
-        ]
+        self.path, self.settings, self.layout = path, settings, layout
+        self._root = zarr.open_group(path, mode=mode)
+        self._slot = 1
+        self._arrays: list[Any] = []
+
+    @staticmethod
+    def create(path: Path, settings: Settings, layout: Layout) -> "Archive":
+        archive = Archive(path, settings, layout, "w-")
+        if settings.stores_draws:
+            archive._arrays = [*map(archive._create, _array_paths(layout), layout.per_draw.leaves)]
+        return archive
 
     @property
     def draws_per_chunk(self) -> int:
-        fitting = _CHUNK_BYTES // (self.layout.kept.bytes() * self.settings.num_chains)
+        fitting = _CHUNK_BYTES // (max(self.layout.kept.bytes(), 1) * self.settings.num_chains)
         return min(max(fitting, 1), _MOST_DRAWS_PER_CHUNK)
 
     def _create(self, path: str, leaf: jax.ShapeDtypeStruct) -> Any:
@@ -88,9 +103,10 @@ class Archive:
         from zarr.codecs import Crc32cCodec
 
         # Draws barely compress, so the only codec is a checksum.
-        options = {"compressors": Crc32cCodec(), "dimension_names": dimensions, "overwrite": True}
-        array = self._root.create_array(path, shape=shape, chunks=chunks, dtype=dtype, **options)
-        return array
+        options: dict[str, Any] = {"compressors": Crc32cCodec(), "dimension_names": dimensions}
+        return self._root.create_array(
+            path, shape=shape, chunks=chunks, dtype=dtype, overwrite=True, **options
+        )
 
     @staticmethod
     def open(path: Path, mode: str) -> tuple["Archive", Saved]:
@@ -111,9 +127,11 @@ class Archive:
                 run, kept, stats = codec.decode(json.loads(str(bundle["tree"])), arrays)
             layout = Layout(Shapes.of(kept), Shapes.of(stats), run.states.log_density is not None)
             saved = Saved(run, Settings(**found["settings"]), layout)
-            archive = Archive(path, saved.settings, layout, found["slot"], mode)
+            archive = Archive(path, saved.settings, layout, mode)
+            archive._slot = found["slot"]
+            archive._arrays = [archive._root[name] for name in found["arrays"]]
             archive._require_chunks(int(run.tally.count))
-        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
             raise damaged(path, error) from error
         return archive, saved
 
@@ -141,13 +159,16 @@ class Archive:
         bundle = io.BytesIO()
         np.savez(bundle, *arrays, tree=json.dumps(tree))
         raw, slot = np.frombuffer(bundle.getbuffer(), np.uint8), 1 - self._slot
-        name = f"slot_{slot}"
-        self._new_array(f"state/{name}", raw.shape, raw.shape, raw.dtype, (f"{name}_byte",))[:] = (
-            raw
-        )
-        count = int(run.tally.count)
-        entries = {"format": FORMAT, "slot": slot, "num_draws": count}
-        self._root.attrs["jaxmc"] = {**entries, "settings": dataclasses.asdict(self.settings)}
+        name, count = f"slot_{slot}", int(run.tally.count)
+        spare = self._new_array(f"state/{name}", raw.shape, raw.shape, raw.dtype, (f"{name}_byte",))
+        spare[:] = raw
+        self._root.attrs["jaxmc"] = {
+            "format": FORMAT,
+            "slot": slot,
+            "num_draws": count,
+            "arrays": [array.path for array in self._arrays],
+            "settings": dataclasses.asdict(self.settings),
+        }
         self._slot = slot
         for array in self._arrays:
             if array.shape[1] > count:
@@ -173,32 +194,3 @@ def damaged(path: Path, error: Exception) -> ValueError:
     return ValueError(
         f"The run at {path} is truncated or damaged ({error}). Restore it from a copy."
     )
-
-
-class DiskArray:
-    """Draws that stay on disk. Index it to read a part, or pass it to `numpy.asarray`."""
-
-    def __init__(self, array: Any, count: int) -> None:
-        import zarr
-
-        self.shape, self.dtype, self.ndim = (
-            (array.shape[0], count, *array.shape[2:]),
-            array.dtype,
-            array.ndim,
-        )
-        self.size = math.prod(self.shape)
-        # A read-only view of this length, whatever a crash left beyond it or a later run adds.
-        metadata = array.metadata.update_shape(self.shape)
-        self._array = zarr.Array(zarr.AsyncArray(metadata, array.store_path))
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._array[index]
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return np.asarray(self[...], dtype)
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __repr__(self) -> str:
-        return f"DiskArray(shape={self.shape}, dtype={self.dtype})"

@@ -2,6 +2,7 @@
 
 import math
 import os
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,15 +13,18 @@ from jaxmc.run.tally import Shapes
 
 # JAX adopts a host buffer without copying it only if it starts on such a boundary.
 _ALIGNMENT = 64
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def memory_bytes() -> float:
-    """The machine's memory, or infinity on systems that do not tell."""
-    return (
-        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        if hasattr(os, "sysconf")
-        else math.inf
-    )
+    """The memory of the machine or container, or infinity on systems that do not tell."""
+    if not hasattr(os, "sysconf"):
+        return math.inf
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    try:
+        return min(physical, int(_CONTAINER_LIMIT.read_text()))
+    except (OSError, ValueError):
+        return physical
 
 
 def require_fits(shapes: Shapes, num_chains: int, num_draws: int) -> None:
@@ -68,17 +72,12 @@ class MemorySink:
         self.shapes, self.num_chains = shapes, num_chains
         self._arrays = earlier or allocate(shapes, num_chains, 0)
 
-    def most_draws(self, budget: float) -> float:
-        return min(budget, 0.3 * memory_bytes()) // (self.shapes.bytes() * self.num_chains)
-
     def reserve(self, filled: int, wanted: int) -> None:
         """Make room for exactly `wanted` draws, keeping the first `filled`."""
         require_fits(self.shapes, self.num_chains, wanted)
         larger = allocate(self.shapes, self.num_chains, wanted)
         for new, old in zip(*map(jax.tree.leaves, (larger, self._arrays)), strict=True):
-            new[:, :filled] = (
-                old[:, :filled] if isinstance(old, np.ndarray) else np.asarray(old)[:, :filled]
-            )
+            new[:, :filled] = np.asarray(old)[:, :filled]
         self._arrays = larger
 
     def window(self, start: int, stop: int) -> PyTree:

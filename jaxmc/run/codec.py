@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from jaxmc.pytrees import NODE_TYPES, Opaque, is_key
-from jaxmc.variables import variables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,30 +41,39 @@ def encode(node: Any, arrays: list[np.ndarray]) -> Any:
         return {"array": len(arrays) - 1, **impl}
     if node is None or isinstance(node, bool | int | float | str):
         return node
-    if NODE_TYPES.get(type(node).__name__) is type(node) and type(node).__module__.startswith(
-        "jaxmc."
-    ):
-        fields = {
-            field.name: encode(getattr(node, field.name), arrays)
-            for field in dataclasses.fields(node)
-        }
-        return {"class": type(node).__name__, "fields": fields}
+    if _is_ours(type(node)):
+        parts: dict[str, Any] = {"class": type(node).__name__, "fields": {}, "static": {}}
+        for field in dataclasses.fields(node):
+            part = parts["static" if field.metadata.get("static") else "fields"]
+            part[field.name] = encode(getattr(node, field.name), arrays)
+        return parts
     if isinstance(node, dict):
         kind = "ordered" if isinstance(node, collections.OrderedDict) else "dict"
-        return {kind: each(node), "values": each(node.values())}
+        keys = [key.item() if isinstance(key, np.generic) else key for key in node]
+        return {kind: each(keys), "values": each(node.values())}
     if type(node) in (list, tuple):
         return {type(node).__name__: each(node)}
     if jax.tree.structure(node).node_data() is None:
         return {"not_stored": isinstance(node, Opaque)}
     # The user's own containers come back as plain ones that hold their leaves in the same order.
-    if named := variables(node):
-        return {"record": type(node).__name__, "names": list(named), "values": each(named.values())}
-    return {"tuple": each(jax.tree.leaves(node))}
+    children = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
+    names = [jax.tree_util.keystr(path, simple=True) for path, _ in children]
+    values = each(child for _, child in children)
+    if names and all(name.isidentifier() for name in names):
+        return {"record": type(node).__name__, "names": names, "values": values}
+    return {"tuple": values}
+
+
+def _is_ours(cls: type) -> bool:
+    return NODE_TYPES.get(cls.__name__) is cls and cls.__module__.startswith("jaxmc.")
 
 
 def decode(node: Any, arrays: list[np.ndarray]) -> Any:
     def each(children: list[Any]) -> list[Any]:
         return [decode(child, arrays) for child in children]
+
+    def by_name(children: dict[str, Any]) -> dict[str, Any]:
+        return {name: decode(child, arrays) for name, child in children.items()}
 
     match node:
         case {"array": index, "key": impl}:
@@ -74,10 +82,8 @@ def decode(node: Any, arrays: list[np.ndarray]) -> Any:
             return arrays[index]
         case {"shape": shape, "dtype": dtype}:
             return jax.ShapeDtypeStruct(tuple(shape), np.dtype(dtype))
-        case {"class": name, "fields": fields}:
-            return NODE_TYPES[name](
-                **{field: decode(value, arrays) for field, value in fields.items()}
-            )
+        case {"class": name, "fields": fields, "static": fixed}:
+            return _rebuild(name, by_name(fields), by_name(fixed))
         case {"dict": keys, "values": values}:
             return dict(zip(each(keys), each(values), strict=True))
         case {"ordered": keys, "values": values}:
@@ -91,6 +97,14 @@ def decode(node: Any, arrays: list[np.ndarray]) -> Any:
         case {"not_stored": is_opaque}:
             return Opaque(NotStored()) if is_opaque else NotStored()
     return node
+
+
+def _rebuild(name: str, fields: dict[str, Any], fixed: dict[str, Any]) -> Any:
+    try:
+        return NODE_TYPES[name](**fields, **fixed)
+    except (KeyError, TypeError):
+        # A kernel or state that has since been renamed or changed must not cost anyone their draws.
+        return _record(name, tuple(fields))(*fields.values())
 
 
 @functools.cache

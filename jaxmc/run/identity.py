@@ -1,14 +1,15 @@
 """Hashes that tell whether a model is the one that a stored run was made with."""
 
 import dataclasses
+import functools
 import hashlib
+import importlib.metadata
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxmc.inputs import Fixed, cast
-from jaxmc.pytrees import Opaque
 from jaxmc.run.analysis import Analysis
 from jaxmc.run.job import Model
 from jaxmc.tracing import digest_arrays
@@ -19,6 +20,7 @@ _PARTS = {
     "kernel": "kernel",
     "code": "log_density, keep or kernel functions",
     "start": "init",
+    "start_code": "init",
 }
 
 
@@ -38,12 +40,20 @@ def _outline(node: Any) -> Any:
         return sorted((str(name), _outline(value)) for name, value in node.items())
     if isinstance(node, list | tuple):
         return [_outline(entry) for entry in node]
-    return node if isinstance(node, str | int | float) and not isinstance(node, Opaque) else None
+    return node if isinstance(node, str | int | float) else None
 
 
 def hash_tree(tree: Any) -> np.ndarray:
     arrays = cast(tree)
     return _hash(f"{_outline(arrays)}{digest_arrays(arrays)}")
+
+
+@functools.cache
+def _versions() -> str:
+    try:
+        return f"{jax.__version__} {importlib.metadata.version('jaxmc')}"
+    except importlib.metadata.PackageNotFoundError:
+        return jax.__version__
 
 
 def identify(model: Model, analysis: Analysis) -> dict[str, np.ndarray]:
@@ -53,16 +63,17 @@ def identify(model: Model, analysis: Analysis) -> dict[str, np.ndarray]:
         "kernel": hash_tree(model.kernel or analysis.default_kernel),
         "code": _hash(analysis.digest),
         "start": hash_tree(model.start.typed(analysis.position)),
-        "jax": _hash(jax.__version__),
+        "start_code": _hash(analysis.start_digest),
+        "versions": _hash(_versions()),
     }
 
 
 def require_same(
     stored: dict[str, Any], given: dict[str, Any], ignored: set[str], where: str
 ) -> None:
-    # Another JAX traces the same function differently; the log densities are compared instead.
-    if not np.array_equal(stored.get("jax", ()), given["jax"]):
-        ignored = ignored | {"code"}
+    # Another release traces the same function differently; the log densities are compared instead.
+    if not np.array_equal(stored.get("versions", ()), given["versions"]):
+        ignored = ignored | {"code", "start_code"}
     for part, words in _PARTS.items():
         if part in stored and part not in ignored and not np.array_equal(stored[part], given[part]):
             raise ValueError(

@@ -130,9 +130,10 @@ class Request:
     def require_even_shares(self, settings: Settings) -> None:
         unit = settings.team * self.num_devices
         if settings.num_chains % unit:
+            fitting = math.ceil(settings.num_chains / unit) * unit
             raise ValueError(
                 f"{settings.num_chains} chains cannot be shared evenly among {self.num_devices} "
-                f"devices. Use a multiple of {unit}, such as {-(-settings.num_chains // unit) * unit}."
+                f"devices. Use a multiple of {unit}, such as {fitting}."
             )
 
     def goal(self, analysis: Analysis, done: int = 0) -> goals.Goal:
@@ -144,18 +145,15 @@ class Request:
             return goals.Goal(done + self.num_draws, done + self.num_draws, seconds=seconds)
         first = analysis.plan.num_draws
         if self.target_ess is None and self.max_seconds is None:
-            fitting = (
-                max(int(goals.DEFAULT_BYTES // per_draw), 100) if self.stores_draws else _MOST_STEPS
-            )
+            fitting = _MOST_STEPS
+            if self.stores_draws:
+                fitting = max(int(goals.DEFAULT_BYTES // per_draw), 100)
             most = min(goals.DEFAULT_GROWTH * first, fitting)
             return goals.Goal(min(first, most), most, goals.DEFAULT_ESS, may_discard=True)
-        # Growing a buffer holds the old and the new one for a moment.
-        fitting = int(
-            min(
-                0.4 * memory_bytes() / per_draw if is_in_memory else math.inf,
-                _MOST_STEPS // self.thin // 2,
-            )
-        )
+        fitting = _MOST_STEPS // self.thin // 2
+        if is_in_memory:
+            # Growing a buffer holds the old and the new one for a moment.
+            fitting = int(min(0.4 * memory_bytes() / per_draw, fitting))
         most = fitting if self.num_draws is None else done + self.num_draws
         # The estimate from chain means is noisy, so aim a little above what was asked.
         ess = math.inf if self.target_ess is None else 1.3 * self.target_ess

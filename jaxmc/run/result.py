@@ -31,7 +31,8 @@ class Result:
             (chain, draw). None with `keep="moments"`.
         stats: What the kernel reported, such as `acceptance`, by block in a sweep. Numbers and
             `diverging` are shaped (chain, draw). Other flags, arrays, and everything with
-            `keep="moments"` are means for each chain. `restarts` counts each chain's restarts during warm-up.
+            `keep="moments"` are means for each chain. `restarts` counts each chain's restarts
+            during warm-up.
         mean: The mean over all chains and draws, shaped like one draw.
         std: The standard deviation, likewise.
     """
@@ -219,7 +220,8 @@ class Result:
         ):
             return f"Result({self.settings.num_chains} chains, batch shape {self._batch})"
         kinds = ", ".join(problem.kind for problem in self.problems) or "none"
-        return f"Result({self.settings.num_chains} chains of {self.num_draws} draws; problems: {kinds})"
+        size = f"{self.settings.num_chains} chains of {self.num_draws} draws"
+        return f"Result({size}; problems: {kinds})"
 
 
 def _overlay(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:

@@ -170,31 +170,19 @@ def resume(
         progress=progress,
         checkpoint=checkpoint,
     )
-    return warn(Session(model, on_host(result.run.noise), request).resume(result))
+    return warn(Session(model, on_host(result.run.noise), request).resume(result, kernel is None))
 
 
 def _model_for(result: Result, *given: Any) -> Model:
     """The model from what the caller gave, completed by what the result still knows."""
-    known = [
-        None,
-        take(on_host(result.run.states.position), (..., 0)),
-        on_host(result.kernel),
-        None,
-        None,
-        None,
-    ]
+    known: tuple[Any, ...]
     if old := result.model:
-        known = [
-            old.target.function,
-            old.start,
-            old.kernel,
-            old.target.data,
-            old.target.constraints,
-            old.keep,
-        ]
-    log_density, *rest = (
-        new if new is not None else old for new, old in zip(given, known, strict=True)
-    )
+        target = old.target
+        known = (target.function, old.start, old.kernel, target.data, target.constraints, old.keep)
+    else:
+        run = on_host(result.run)
+        known = (None, take(run.states.position, (..., 0)), run.kernel, None, None, None)
+    log_density, *rest = (b if a is None else a for a, b in zip(given, known, strict=True))
     if log_density is None and result.layout.has_density:
         raise ValueError(
             "This result does not hold its model. Pass it again, as in "

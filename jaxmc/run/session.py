@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from jaxmc.run.analysis import Analysis, analyse
 from jaxmc.run.buffers import MemorySink, as_returned, require_fits
 from jaxmc.run.driver import Driver, NeedsFloat64
 from jaxmc.run.engine import Engine
+from jaxmc.run.goal import Goal
 from jaxmc.run.identity import hash_tree, identify, require_same
 from jaxmc.run.job import Model, Run, Settings
 from jaxmc.run.problems import SamplingWarning
@@ -54,10 +56,11 @@ class Session:
     def sample(self) -> Result:
         return self._guarded(self._sample)
 
-    def resume(self, result: Result) -> Result:
-        return self._guarded(lambda: self._resume(result))
+    def resume(self, result: Result, has_own_kernel: bool) -> Result:
+        """`has_own_kernel` says that the model's kernel was taken from the result."""
+        return self._guarded(lambda: self._resume(result, has_own_kernel))
 
-    def _guarded(self, work: Any) -> Result:
+    def _guarded(self, work: Callable[[], None]) -> Result:
         _interrupted.clear()
         if self.request.checkpoint is not None and self.request.mesh and jax.process_count() > 1:
             raise ValueError(
@@ -120,10 +123,8 @@ class Session:
             analysis = analyse(self.model, request.num_chains, request.num_devices)
             if analysis.closes_over_tracers:
                 raise TracedClosure("The model closes over a value from a JAX transformation.")
-            settings, identity = (
-                request.settings(self.model, analysis),
-                identify(self.model, analysis),
-            )
+            settings = request.settings(self.model, analysis)
+            identity = identify(self.model, analysis)
             goal = request.goal(analysis)
             run = None
             if saved:
@@ -141,16 +142,22 @@ class Session:
                     self._store.create(run, settings, analysis.layout, None)
             else:
                 _require_same_density(driver.engine, run, identity, where)
+            if self._store and settings.stores_draws:
+                # A disk that is too small is better found before warm-up than after.
+                self._store.reserve(int(run.tally.count), int(run.goal))
             driver.finish(run)
 
-    def _resume(self, result: Result) -> None:
+    def _resume(self, result: Result, has_own_kernel: bool) -> None:
         settings, run = result.settings, on_host(result.run)
         with precision(settings.dtype == "float64"):
             analysis = analyse(self.model, settings.num_chains)
             identity = identify(self.model, analysis)
-            is_tuned_kernel = np.array_equal(identity["kernel"], hash_tree(run.kernel))
-            ignored = {"start", "kernel"} if is_tuned_kernel else {"start"}
+            ignored = {"start", "start_code"}
+            if has_own_kernel or np.array_equal(identity["kernel"], hash_tree(run.kernel)):
+                ignored.add("kernel")
             require_same(run.identity, identity, ignored, "This run")
+            if analysis.layout.kept.leaves != result.layout.kept.leaves:
+                raise ValueError("This run was made with a different keep or init. Pass the same.")
             run = _refill(run, analysis)
             goal = self.request.goal(analysis, int(run.tally.count))
             run = replace(run, goal=np.asarray(goal.num_draws))
@@ -162,7 +169,7 @@ class Session:
             driver.finish(run)
 
     def _new_driver(
-        self, analysis: Analysis, settings: Settings, goal: Any, earlier: PyTree, may_upgrade: bool
+        self, analysis: Analysis, settings: Settings, goal: Goal, earlier: PyTree, may_upgrade: bool
     ) -> Driver:
         request, store = self.request, self._store
         request.require_even_shares(settings)

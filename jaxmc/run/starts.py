@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmc.chart import Chart
-from jaxmc.inputs import as_arrays, missing_values
+from jaxmc.inputs import as_arrays, as_position, missing_values
 from jaxmc.noise import Noise
 from jaxmc.pytrees import PyTree, all_finite, leaf_names, namespace, pytree, select, static, take
 from jaxmc.target import Target
@@ -27,7 +27,7 @@ def per_chain(positions: PyTree) -> "PerChain":
         positions = jax.tree.map(lambda *leaves: namespace(leaves).stack(leaves), *listed)
     elif isinstance(positions, list) and positions:
         positions = namespace(positions).asarray(positions)
-    positions = as_arrays(positions, "init")
+    positions = as_position(positions)
     shapes = dict(
         zip(leaf_names(positions), map(np.shape, jax.tree.leaves(positions)), strict=True)
     )
@@ -91,7 +91,7 @@ class Drawn(Start):
     like: PyTree = None
 
     def draw(self, noise: Noise, target: Target) -> PyTree:
-        return jax.tree.map(jnp.asarray, as_arrays(target.call(self.fn, noise.key()), "init"))
+        return jax.tree.map(jnp.asarray, as_position(target.call(self.fn, noise.key())))
 
     def example(self, target: Target) -> PyTree:
         shapes = jax.eval_shape(lambda: self.draw(Noise.placeholder(), target))
@@ -110,9 +110,8 @@ class Drawn(Start):
         def is_invalid(carry: tuple[Array, PyTree, Array]) -> Array:
             return ~(carry[2] > -jnp.inf) & (carry[0] < _ATTEMPTS)
 
-        return lax.while_loop(is_invalid, redraw, (jnp.int32(0), self.like, jnp.full((), jnp.nan)))[
-            1:
-        ]
+        start = (jnp.int32(0), self.like, jnp.full((), jnp.nan))
+        return lax.while_loop(is_invalid, redraw, start)[1:]
 
 
 @pytree
@@ -171,7 +170,7 @@ def as_start(init: Any) -> Start:
         return init
     if callable(init) and not jax.tree.structure(init).num_nodes > 1:
         return Drawn(init)
-    return Around(as_arrays(init, "init"))
+    return Around(as_position(init))
 
 
 def bad_start(target: Target, positions: PyTree, log_densities: np.ndarray) -> ValueError | None:
