@@ -1,4 +1,4 @@
-"""Figures that stay readable with hundreds of chains. They need `pip install "jaxmc[plot]"`.
+"""Figures that stay readable with hundreds of chains. They need the `plot` extra.
 
 Each function takes a `Result`, a pytree of arrays or an array shaped `(chain, draw, ...)`. A
 variable goes by its name in the summary, such as `"beta[0]"`, and defaults to the first. Each

@@ -16,7 +16,7 @@ def new_axes(rows: int = 1, columns: int = 1, size: tuple[float, float] = (6.4, 
     try:
         from matplotlib import pyplot
     except ImportError as error:
-        raise ImportError('jaxmc.plot needs matplotlib: pip install "jaxmc[plot]"') from error
+        raise ImportError('jaxmc.plot needs matplotlib: pip install ".[plot]" in jaxmc.') from error
     return pyplot.subplots(rows, columns, figsize=size, layout="constrained")[1]
 
 

@@ -40,11 +40,16 @@ def to_arviz(
     dims: Mapping[str, Any] | None,
     observations: dict[str, PyTree],
 ) -> Any:
-    import arviz
+    try:
+        import arviz
+    except ImportError as error:
+        raise ImportError('to_arviz needs ArviZ: pip install ".[arviz]" in jaxmc.') from error
 
     if stored is None:
         raise ValueError('ArviZ needs draws, but this run had keep="moments". Sample without it.')
-    groups = {"posterior": _named(stored[0]), "sample_stats": _sample_stats(stored[1])}
+    groups = {"posterior": _named(stored[0])}
+    if stats := _sample_stats(stored[1]):
+        groups["sample_stats"] = stats
     for group, tree in observations.items():
         if tree is not None:
             groups[group] = _named(as_arrays(tree, group), "y")

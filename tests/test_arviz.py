@@ -1,0 +1,81 @@
+import jax
+import numpy as np
+import pytest
+from jax.scipy import stats
+from scipy.stats import norm
+
+import jaxmc
+from jaxmc.run import mapping
+
+arviz = pytest.importorskip("arviz")
+
+Y = np.array([[0.3, -1.2], [1.1, 0.4], [-0.5, -0.9], [0.8, -2.0], [0.1, -0.3], [1.4, -1.1]])
+
+
+def pointwise(p, y):
+    return stats.norm.logpdf(y, p["mu"])
+
+
+def log_density(p, y):
+    return stats.norm.logpdf(p["mu"]).sum() + pointwise(p, y).sum()
+
+
+def replicate(key, p, y):
+    return p["mu"] + jax.random.normal(key, y.shape)
+
+
+@pytest.fixture(scope="module")
+def result():
+    # More chains than draws, which ArviZ would take for swapped axes.
+    return jaxmc.sample(jax.random.key(0), log_density, {"mu": [0, 0]}, data=Y, num_draws=100)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_draws_and_stats_arrive_with_labels(result):
+    exported = result.to_arviz(coords={"side": ["left", "right"]}, dims={"mu": ["side"]})
+    right = exported.posterior["mu"].sel(side="right")
+    assert right.dims == ("chain", "draw")
+    np.testing.assert_array_equal(right, result.draws["mu"][..., 1])
+    found = exported.sample_stats
+    assert {"acceptance_rate", "diverging", "energy", "n_steps"} <= set(found.data_vars)
+    assert found["diverging"].dtype == bool
+    np.testing.assert_array_equal(found["n_steps"], result.stats["num_gradients"])
+
+
+def test_loo_matches_exact_leave_one_out(result):
+    loo = arviz.loo(result.to_arviz(log_likelihood=pointwise))
+    precision = len(Y)
+    exact = norm.logpdf(Y, (Y.sum(0) - Y) / precision, np.sqrt(1 + 1 / precision)).sum()
+    estimate = loo.elpd if hasattr(loo, "elpd") else loo.elpd_loo
+    assert estimate == pytest.approx(exact, abs=0.1)
+
+
+def test_posterior_predictive_has_the_exact_spread(result, key):
+    exported = result.to_arviz(
+        posterior_predictive=result.map_draws(replicate, key),
+        observed_data=Y,
+        dims={"y": ["row", "side"]},
+    )
+    predicted = exported.posterior_predictive["y"]
+    assert predicted.dims == ("chain", "draw", "row", "side")
+    assert exported.observed_data["y"].dims == ("row", "side")
+    np.testing.assert_allclose(predicted.var(("chain", "draw")), 1 + 1 / (len(Y) + 1), rtol=0.06)
+
+
+def test_mapped_values_do_not_depend_on_the_batches(result, key, monkeypatch):
+    whole = result.map_draws(replicate, key)
+    monkeypatch.setattr(mapping, "_BATCH_BYTES", 100_000)
+    np.testing.assert_allclose(result.map_draws(replicate, key), whole, atol=1e-6)
+
+
+def test_map_draws_takes_new_data(result):
+    shifted = result.map_draws(lambda p, shift: p["mu"] + shift, data=np.array([10.0, 20.0]))
+    np.testing.assert_allclose(shifted, result.draws["mu"] + np.array([10, 20]), rtol=1e-6)
+
+
+def test_an_unnamed_position_from_a_kernel_with_no_stats_per_draw(key):
+    kernel = jaxmc.conditional(lambda x: jaxmc.dist.Normal(0.0, 1.0))
+    result = jaxmc.sample(key, None, 0.0, kernel=kernel, num_draws=100)
+    exported = result.to_arviz()
+    np.testing.assert_array_equal(exported.posterior["x"], result.draws)
+    assert len(arviz.summary(exported)) == 1

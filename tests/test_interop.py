@@ -1,0 +1,184 @@
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import jaxmc
+from jaxmc.interop import from_numpyro
+
+numpyro = pytest.importorskip("numpyro")
+dist = numpyro.distributions
+
+POINTS = np.random.default_rng(0).multivariate_normal(np.zeros(3), 0.5 + 0.5 * np.eye(3), 12)
+EFFECTS = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
+ERRORS = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
+
+
+def simplex():
+    shares = numpyro.sample("shares", dist.Dirichlet(jnp.array([1.0, 2, 3])))
+    numpyro.sample("counts", dist.Multinomial(9, shares), obs=np.array([5, 1, 3]))
+
+
+def lkj(points):
+    factor = numpyro.sample("factor", dist.LKJCholesky(3, 2.0))
+    numpyro.sample("matrix", dist.LKJ(3, 3.0))
+    numpyro.sample("points", dist.MultivariateNormal(jnp.zeros(3), scale_tril=factor), obs=points)
+
+
+def plates(errors, effects=None):
+    mu = numpyro.sample("mu", dist.Normal(0, 5))
+    tau = numpyro.sample("tau", dist.HalfNormal(5))
+    with numpyro.plate("school", len(errors)):
+        z = numpyro.sample("z", dist.Normal())
+        numpyro.sample("effects", dist.Normal(mu + tau * z, errors), obs=effects)
+
+
+def discrete(y):
+    shift = numpyro.sample("shift", dist.Normal())
+    flag = numpyro.sample("flag", dist.Bernoulli(0.3))
+    with numpyro.plate("row", len(y)):
+        label = numpyro.sample("label", dist.Categorical(jnp.array([0.2, 0.3, 0.5])))
+        numpyro.sample("y", dist.Normal(shift + label + 0.5 * flag), obs=y)
+
+
+def deterministic(x, y):
+    slope = numpyro.sample("slope", dist.Uniform(-1, 3))
+    line = numpyro.deterministic("line", slope * x)
+    numpyro.sample("y", dist.Normal(line), obs=y)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "args"),
+    [
+        (simplex, ()),
+        (lkj, (POINTS,)),
+        (plates, (ERRORS, EFFECTS)),
+        (discrete, (np.array([0.1, 2.5, 1.0]),)),
+        (deterministic, (np.array([0.5, -1.0]), np.array([1.0, -2.5]))),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_posteriors_agree_with_numpyro(key, model, args):
+    kernel = numpyro.infer.NUTS(model)
+    kernel = numpyro.infer.DiscreteHMCGibbs(kernel) if model is discrete else kernel
+    peer = numpyro.infer.MCMC(kernel, num_warmup=1000, num_samples=30_000, progress_bar=False)
+    peer.run(key, *args)
+    expected = {name: np.asarray(x, float) for name, x in peer.get_samples().items()}
+    result = jaxmc.sample(key, **from_numpyro(model, *args))
+    assert result.draws.keys() == expected.keys()
+    for name, draws in expected.items():
+        slack = 0.06 * draws.std(0) + 1e-4
+        assert (abs(result.mean[name] - draws.mean(0)) < slack).all(), name
+        assert (abs(result.std[name] - draws.std(0)) < slack).all(), name
+
+
+@pytest.mark.slow
+def test_awkward_supports_match_their_exact_means(key):
+    def model():
+        top = numpyro.sample("top", dist.Gamma(6.0, 2.0))
+        numpyro.sample("below", dist.Uniform(0, top))
+        numpyro.sample("wishart", dist.Wishart(6.0, scale_matrix=jnp.array([[1, 0.5], [0.5, 2]])))
+        flat = numpyro.sample("flat", dist.ImproperUniform(dist.constraints.positive, (), ()))
+        numpyro.factor("tilt", 3 * jnp.log(flat) - flat)
+        numpyro.sample("contrasts", dist.ZeroSumNormal(1.0, (3,)))
+
+    result = jaxmc.sample(key, **from_numpyro(model))
+    exact = {"top": 3, "below": 1.5, "wishart": [[6, 3], [3, 12]], "flat": 4, "contrasts": 0}
+    for name, mean in exact.items():
+        assert (abs(result.mean[name] - np.array(mean)) < 0.04 * result.std[name]).all(), name
+    np.testing.assert_allclose(result.std["contrasts"], (2 / 3) ** 0.5, rtol=0.04)
+
+
+def density_at(arguments, **position):
+    target = jaxmc.Target(arguments["log_density"], arguments["data"], arguments["constraints"])
+    return float(target(jax.tree.map(jnp.asarray, position)))
+
+
+def test_masks_scales_and_factors_enter_the_density():
+    def model(y, seen):
+        mu = numpyro.sample("mu", dist.Normal().mask(False))
+        numpyro.factor("penalty", -abs(mu))
+        with numpyro.handlers.mask(mask=seen), numpyro.handlers.scale(scale=2.0):
+            numpyro.sample("y", dist.Normal(mu), obs=y)
+
+    arguments = from_numpyro(model, np.array([1.0, 50.0]), np.array([True, False]))
+    assert density_at(arguments, mu=0.5) == pytest.approx(2 * stats.norm.logpdf(0.5) - 0.5)
+
+
+def test_pandas_arguments_travel_as_data():
+    def model(table, y, scale):
+        slope = numpyro.sample("slope", dist.Normal())
+        numpyro.sample("y", dist.Normal(slope * table["x"], scale), obs=y)
+
+    table = pd.DataFrame({"x": [1.0, 2.0], "y": [1.0, 2.0], "name": ["a", "b"]})
+    arguments = from_numpyro(model, table, y=table["y"], scale=1.0)
+    assert arguments["data"].keys() == {"table", "y"}
+    arguments["data"]["y"] = np.array([2.0, 2.0])
+    assert density_at(arguments, slope=1.0) == pytest.approx(stats.norm.logpdf([1, 1, 0]).sum())
+
+
+def test_a_model_that_needs_its_arguments_values_gets_them():
+    def model(group):
+        means = numpyro.sample("means", dist.Normal().expand([len(np.unique(group))]))
+        numpyro.sample("y", dist.Normal(means[group]), obs=np.zeros(3))
+
+    arguments = from_numpyro(model, pd.Series([0, 1, 1]))
+    expected = stats.norm.logpdf([1, 2, 1, 2, 2]).sum()
+    assert density_at(arguments, means=np.array([1.0, 2.0])) == pytest.approx(expected)
+
+
+def test_a_bound_from_the_data_follows_new_data():
+    def model(top):
+        numpyro.sample("x", dist.Uniform(0, top[0]))
+
+    arguments = from_numpyro(model, np.array([2.0]))
+    assert arguments["keep"](arguments["init"], {"top": jnp.array([8.0])})["x"] == 4
+
+
+def test_sites_inside_a_scan_are_read():
+    from numpyro.contrib.control_flow import scan
+
+    def model():
+        def step(last, _):
+            return numpyro.sample("x", dist.Normal(last)), None
+
+        scan(step, 0.0, None, length=3)
+
+    expected = stats.norm.logpdf([1, 2, -1]).sum()
+    assert density_at(from_numpyro(model), x=np.array([1.0, 3, 2])) == pytest.approx(expected)
+
+
+def subsampled():
+    with numpyro.plate("rows", 10, subsample_size=2):
+        numpyro.sample("x", dist.Normal())
+
+
+def moving_range():
+    numpyro.sample("k", dist.Binomial(numpyro.sample("n", dist.DiscreteUniform(1, 5)), 0.5))
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (subsampled, "'rows' subsamples"),
+        (moving_range, "'k' needs one fixed range"),
+        (lambda: numpyro.sample("k", dist.Multinomial(3, jnp.ones(2) / 2)), "'k' needs one fixed"),
+        (lambda: numpyro.sample("u", dist.ProjectedNormal(jnp.ones(3))), "'u' has the support"),
+        (lambda: numpyro.sample("y", dist.Normal(), obs=1.0), "no latent site"),
+    ],
+)
+def test_what_cannot_be_right_is_refused(model, message):
+    with pytest.raises(ValueError, match=message):
+        from_numpyro(model)
+
+
+def test_importing_jaxmc_loads_no_optional_package():
+    optional = {"numpyro", "arviz", "matplotlib", "pandas", "zarr"}
+    code = f"import sys, jaxmc.interop; assert not {optional} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
