@@ -1,6 +1,6 @@
 """Many-chain MCMC for JAX: fast, checked, with first-class Gibbs sampling and gradients."""
 
-from jaxmc import diagnostics, dist, plot
+from jaxmc import diagnostics, dist, plot, testing
 from jaxmc.constraints import (
     correlation_cholesky,
     integers,
@@ -15,6 +15,7 @@ from jaxmc.external import external
 from jaxmc.gradients.estimate import Estimate
 from jaxmc.gradients.evidence import EvidenceFit, maximize_evidence
 from jaxmc.gradients.expectation import expectation, sensitivity
+from jaxmc.interop import from_numpyro
 from jaxmc.kernels.base import Info, Kernel, State
 from jaxmc.kernels.conditional import conditional, conditional_draw
 from jaxmc.kernels.discrete import discrete
@@ -40,9 +41,6 @@ __version__ = "0.1.0"
 __all__ = [
     "Estimate",
     "EvidenceFit",
-    "expectation",
-    "maximize_evidence",
-    "sensitivity",
     "Info",
     "Kernel",
     "Problem",
@@ -58,7 +56,9 @@ __all__ = [
     "dist",
     "elliptical_slice",
     "ensemble",
+    "expectation",
     "external",
+    "from_numpyro",
     "gibbs",
     "hmc",
     "integer_walk",
@@ -67,6 +67,7 @@ __all__ = [
     "interval",
     "load",
     "mala",
+    "maximize_evidence",
     "metropolis_hastings",
     "mixture",
     "ordered",
@@ -79,7 +80,9 @@ __all__ = [
     "repeat",
     "resume",
     "sample",
+    "sensitivity",
     "simplex",
     "slice_sampler",
     "tempered",
+    "testing",
 ]

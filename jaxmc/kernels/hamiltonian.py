@@ -55,8 +55,8 @@ def fly(
     """Follow one trajectory from fresh momentum, then accept or reject its end.
 
     Far from the posterior, exact dynamics turn the height lost into speed, and overshoot by as
-    much. So while `searching`, momentum is capped, any large climb is accepted, and each chain
-    scales its own steps. That is gradient ascent far out and ordinary HMC close in.
+    much. So while `searching` each chain scales its own steps, and on a steep slope its momentum
+    is capped and any large climb accepted. That is gradient ascent far out and ordinary HMC close in.
     """
     chart = Chart(target, state.position)
     momentum = noise.normal((chart.dimension,))
@@ -64,11 +64,16 @@ def fly(
     step_size = step_size * jnp.minimum(_SHRINK_ONE_IN * shrink_draw, 1) ** 2
     step_size = step_size * jnp.where(searching, state.pace, 1)
     top_speed = 2 * chart.dimension**0.5 + 4
+    # A chain that is at rest in one mode must not be drawn into a higher one.
+    slope = jnp.linalg.norm(metric.pull(state.gradient))
+    is_far = (state.pace > 1) | ~((slope > 0) & (slope < top_speed))
 
     def capped(momentum: Array) -> Array:
         largest = jnp.maximum(abs(momentum).max(), 1)  # Dividing first avoids overflow.
         speed = jnp.linalg.norm(momentum / largest)
-        return momentum / largest * jnp.minimum(top_speed / speed, largest)
+        return (
+            momentum / largest * jnp.minimum(jnp.where(is_far, top_speed / speed, jnp.inf), largest)
+        )
 
     def leapfrog(index: Any, carry: tuple[GradientPoint, Array]) -> tuple[GradientPoint, Array]:
         point, momentum = carry
@@ -87,7 +92,7 @@ def fly(
     log_ratio, pace = gain - (end_kinetic - kinetic), state.pace
     if searching is not False:
         log_ratio, pace = select(
-            searching, _search(state, gain, log_ratio, top_speed), (log_ratio, 1)
+            searching, _search(state, is_far & (gain > top_speed**2 / 4), log_ratio), (log_ratio, 1)
         )
 
     accepted, acceptance = jnp.log(accept_draw) < log_ratio, acceptance_probability(log_ratio)
@@ -106,13 +111,10 @@ def fly(
     return moved, stats, Flight(*ends, step_size * num_steps, acceptance, hit_wall)
 
 
-def _search(
-    state: GradientPoint, gain: Array, log_ratio: Array, top_speed: float
-) -> tuple[Array, Array]:
+def _search(state: GradientPoint, climbed: Array, log_ratio: Array) -> tuple[Array, Array]:
     """The log ratio to accept by while searching, and the chain's next pace."""
-    climbed = (gain > top_speed**2 / 4) & (gain < jnp.inf)
     # Far out, rounding alone would reject moves, and shrink the pace until nothing changes.
-    rounding = 4 * jnp.finfo(gain.dtype).eps * abs(state.log_density)
+    rounding = 4 * jnp.finfo(log_ratio.dtype).eps * abs(state.log_density)
     log_ratio = jnp.where(climbed, 0, log_ratio + rounding)
     pace = jnp.where(log_ratio > -2, jnp.minimum(2 * state.pace, 1), state.pace / 4)
     return log_ratio, jnp.clip(jnp.where(climbed, 2.5 * state.pace, pace), 1e-15, 1e15)

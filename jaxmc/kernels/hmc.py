@@ -22,6 +22,7 @@ from jaxmc.tuning.trajectory import Flight, LengthTuning, find_widest
 
 # The limit on a trajectory's steps starts here, and doubles this often in a round of warm-up.
 _FIRST_STEP_LIMIT, _DOUBLINGS = 4, 14
+_NEAR_MISS = 1e-5
 
 
 def hmc(
@@ -122,7 +123,7 @@ class Hmc(Kernel):
         searching = self.progress is not None and self.progress < SEARCH_ENDS
         schedule = kernel._schedule(noise.shared())
         moved, stats, flight = fly(noise, target, state, kernel.metric, *schedule, searching)
-        feedback = (moved.cloud(target, moved.gradient), flight, stats["diverging"], state.pace)
+        feedback = (moved.cloud(target, moved.gradient), flight, state.pace)
         return moved, Info(stats, feedback)
 
     def _schedule(self, noise: Noise) -> tuple[Array, Any]:
@@ -153,11 +154,11 @@ class Hmc(Kernel):
     def tune(
         self,
         tuning: tuple[History, LengthTuning, Array],
-        feedback: tuple[Cloud, Flight, Array, Array],
+        feedback: tuple[Cloud, Flight, Array],
         clock: Clock,
     ) -> tuple[Self, Any]:
         assert self.metric is not None
-        (history, lengths, strictness), (cloud, flights, diverging, pace) = tuning, feedback
+        (history, lengths, strictness), (cloud, flights, pace) = tuning, feedback
         explained = explained_by(cloud.context, cloud.coordinates)
         lengths = lengths.update(flights, explained, clock)
         is_fixed = "metric" not in self.learns
@@ -168,13 +169,15 @@ class Hmc(Kernel):
         learns_length = "trajectory_length" in self.learns
         length = lengths.length(clock) if learns_length else self.trajectory_length
 
-        strictness = tighten(strictness, diverging, clock)
+        # Near misses are commoner than divergences, so a short warm-up sees enough of them.
+        failed = (flights.acceptance < _NEAR_MISS) & ~flights.hit_wall
+        strictness = tighten(strictness, failed, clock)
         # A wall is avoided by a shorter trajectory where that is learned, not by a smaller step.
         weights = ~flights.hit_wall | (not learns_length)
         acceptance = flights.acceptance * jnp.minimum(pace, 1) ** 0.1
         goal = (1 - self.target_acceptance) * jnp.where(clock.searching, 1.5, jnp.exp(-strictness))
         surplus = rejection_surplus(1 - acceptance, weights, goal)
-        step_size = steer(self.step_size, surplus, clock, diverging.size)
+        step_size = steer(self.step_size, surplus, clock, pace.size)
         # While chains set their own pace, a learned metric says roughly what the size must be.
         step_size = jnp.maximum(step_size, 0.02 * (clock.searching & (not is_fixed)))
         # Beyond the longest trajectory the step size has no effect, so nothing would stop it.

@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from jaxmc.run.engine import Engine
 from jaxmc.run.goal import Goal
 from jaxmc.run.job import Run
 from jaxmc.run.problems import Verdict
+from jaxmc.run.programs import drop_constants
 from jaxmc.run.starts import bad_start
 from jaxmc.run.tally import Tally
 from jaxmc.variables import describe
@@ -93,6 +94,7 @@ class Driver:
                     self.sink.reserve(int(run.tally.count), reserved := int(run.goal))
                 self._describe(bar, run)
                 self.engine.ready(is_warming)
+                bar.unpause()
                 began, before = time.monotonic(), int(run.iteration)
                 run = self._warm(run, leg) if is_warming else self._draw(run, leg)
                 self._require_finite(run)
@@ -178,15 +180,15 @@ class Driver:
 
     def _measure_rounding(self, run: Run) -> Run:
         positions = run.states.position
-        noise = self.engine.rounding_noise(positions)
+        noise = self.engine.inspector.rounding_noise(positions)
         if self.may_upgrade and (
             noise > rounding.MOST_NOISE or rounding.is_too_narrow(self.engine.job, positions)
         ):
-            raise NeedsFloat64
+            self._upgrade()
         return replace(run, rounding=np.asarray(noise))
 
     def _check(self, run: Run) -> None:
-        for check in self.engine.check(run.states.position):
+        for check in self.engine.inspector.check(run.states.position):
             if check.severity > 1:
                 raise ValueError(check.message.format(size=float(check.size)))
 
@@ -205,5 +207,12 @@ class Driver:
     def _fail(self, error: ValueError) -> None:
         """Raise an error about a value that is not finite, unless float64 might avoid it."""
         if self.may_upgrade:
-            raise NeedsFloat64
+            self._upgrade()
         raise error
+
+    def _upgrade(self) -> NoReturn:
+        if self.engine.analysis.closes_over_arrays:
+            # JAX's caches may hold float32 copies of those arrays, and would hand them out again.
+            jax.clear_caches()
+            drop_constants()
+        raise NeedsFloat64

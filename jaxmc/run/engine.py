@@ -10,22 +10,19 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxmc.chart import Chart
-from jaxmc.inputs import cast
-from jaxmc.kernels.base import Check
 from jaxmc.noise import Noise
-from jaxmc.pytrees import PyTree, on_host, take
-from jaxmc.run import loops, rounding
+from jaxmc.pytrees import PyTree, on_host
+from jaxmc.run import loops
 from jaxmc.run.analysis import Analysis
+from jaxmc.run.inspector import Inspector
 from jaxmc.run.job import Model, Run, Settings
-from jaxmc.run.programs import compile_soon, in_background, num_cores, precision
+from jaxmc.run.programs import compile_soon, in_background, num_cores
 from jaxmc.run.tally import LONGEST_SEGMENT, Chunk, Segment, Tally
 from jaxmc.tuning.clock import Clock
 
 # Below this many chains a group no longer fills the vector lanes; above, it outgrows the cache.
 _SMALLEST_GROUP, _LARGEST_GROUP = 16, 512
 _CHUNK_BYTES = {"cpu": 2**21, "other": 2**28}
-_CHECKED_CHAINS = 128
 
 
 def _count(value: Any) -> np.ndarray:
@@ -60,7 +57,7 @@ class Engine:
         budget = _CHUNK_BYTES.get(jax.default_backend(), _CHUNK_BYTES["other"])
         draws = budget // (analysis.layout.per_draw.bytes() * self.group)
         self.chunk = min(1 << max(int(draws).bit_length() - 1, 0), LONGEST_SEGMENT)
-        self.is_probed = settings.dtype == "float32" and job.target.function is not None
+        self.inspector = Inspector(model, analysis, settings, self.job)
 
     def _compile(self, fn: Any, *args: Any, mesh: Mesh | None = None, **fixed: Any) -> Future[Any]:
         return compile_soon(
@@ -69,13 +66,9 @@ class Engine:
 
     def compile_ahead(self, is_new: bool, warms_up: bool) -> None:
         """Start compiling everything, the longest first."""
-        wanted = {"_warm": warms_up and self.is_tuned, "_begin": is_new, "_draw": True}
-        wanted |= {
-            "_check": is_new and self.analysis.has_checks,
-            "_probes": is_new and self.is_probed,
-        }
-        for name in (name for name, is_wanted in wanted.items() if is_wanted):
-            getattr(self, name)
+        _ = warms_up and self.is_tuned and self._warm, is_new and self._begin, self._draw
+        if is_new:
+            self.inspector.compile_ahead()
 
     @cached_property
     def _begin(self) -> Future[Any]:
@@ -186,67 +179,9 @@ class Engine:
             run, states=states, tally=tally, iteration=np.asarray(run.iteration + count * thin)
         )
 
-    @cached_property
-    def _checked(self) -> int:
-        chains = self.settings.num_chains
-        return chains if self.settings.team > 1 else min(chains, _CHECKED_CHAINS)
-
-    def _check_args(self, positions: PyTree) -> tuple[Any, ...]:
-        job, kernel, _ = self.analysis.inputs(self.model, self.job.noise)
-        return job, kernel, positions, self.lanes[: self._checked]
-
-    @cached_property
-    def _check(self) -> Future[Any]:
-        with precision(True):
-            return self._compile(loops.check, *self._check_args(cast(self._blank(self._checked))))
-
-    def check(self, positions: PyTree) -> tuple[Check, ...]:
-        """Check the user's code, in float64 unless the model is tied to float32."""
-        if not self.analysis.has_checks:
-            return ()
-        positions = take(positions, (..., slice(self._checked)))
-        if isinstance(self._check.exception(), TypeError):
-            args = self._check_args(positions)
-            return on_host(self._compile(loops.check, *args).result()(*args))
-        with precision(True):
-            return on_host(self._check.result()(*self._check_args(cast(positions))))
-
     def log_densities(self, positions: PyTree) -> np.ndarray:
         program = self._compile(loops.log_densities, self.job, positions).result()
         return np.asarray(program(self.job, positions))
-
-    def _blank(self, count: int) -> PyTree:
-        return jax.tree.map(lambda x: np.zeros((*x.shape, count), x.dtype), self.analysis.position)
-
-    @cached_property
-    def _probed(self) -> np.ndarray:
-        count = min(rounding.NUM_PROBED, self.settings.num_chains)
-        return np.arange(count) * self.settings.num_chains // count
-
-    @cached_property
-    def _probes(self) -> tuple[Future[Any], Future[Any]]:
-        single = self._compile(
-            rounding.probe_points, self.job, self._blank(len(self._probed)), is_brief=True
-        )
-        positions = self._blank(len(self._probed) * len(rounding.REACHES))
-        dimension = Chart(self.job.target, self.analysis.position, self.job.discrete).dimension
-        points = np.zeros((dimension, len(self._probed) * len(rounding.REACHES)))
-        with precision(True):
-            job = self.analysis.inputs(self.model, self.job.noise)[0]
-            return single, self._compile(
-                rounding.evaluate, job, cast(positions), points, is_brief=True
-            )
-
-    def rounding_noise(self, positions: PyTree) -> float:
-        """How far float32 distorts the log density around these positions."""
-        if not self.is_probed or self._probes[1].exception():
-            return 0.0
-        single, double = (future.result() for future in self._probes)
-        positions, points, values = on_host(single(self.job, take(positions, (..., self._probed))))
-        with precision(True):
-            job = self.analysis.inputs(self.model, self.job.noise)[0]
-            exact = np.asarray(double(job, cast(positions), rounding.between_floats(points)))
-        return rounding.noise_between(values, exact)
 
 
 def _map_chain_leaves(fn: Any, *trees: PyTree) -> PyTree:

@@ -12,8 +12,16 @@ DEFAULT_GROWTH = 8
 #: The most memory that a run of default length may fill with draws.
 DEFAULT_BYTES = 1e9
 
-_CURED_BY_WARMUP = {"drift", "chains_disagree", "frozen_chains", "improper"}
-_CURED_BY_DRAWS = {"low_ess", "few_round_trips", "heavy_tails"}
+# A few chains that arrive late look like heavy tails.
+_CURED_BY_WARMUP = {
+    "drift",
+    "chains_disagree",
+    "frozen_chains",
+    "improper",
+    "heavy_tails",
+    "divergences",
+}
+_CURED_BY_DRAWS = {"low_ess", "few_round_trips"}
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from jaxmc.run.mixing import Mixing
 from jaxmc.run.tally import Layout
 
 LEAST_ESS = 400
-_MOST_DIVERGENT = 5e-4
+_MOST_DIVERGENT = 1e-3
 _MOST_NAN = 0.05
 _LEAST_STEPS_TO_FREEZE = 100
 # With fewer chains, their means say too little, and the draws themselves are cheap to analyse.
@@ -118,9 +118,7 @@ class Verdict:
         narrow = self.is_real & (sd > 0) & rounding.is_narrow(mean, sd, dtype)
         noise = float(self.run.rounding)
         if self.layout.has_density:
-            noise = max(
-                noise, float(np.median(np.abs(self.total.mean[-1]))) * np.finfo(dtype).eps / 4
-            )
+            noise = max(noise, rounding.least_noise(self.total.mean[-1], dtype))
         if narrow.any() or noise > rounding.MOST_NOISE:
             what = f"{self._names(narrow)}, whose spread is a few representable numbers"
             what = what if narrow.any() else f"the log density, whose rounding error is {noise:.2g}"

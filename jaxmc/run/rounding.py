@@ -59,6 +59,11 @@ def noise_between(single: np.ndarray, double: np.ndarray) -> float:
     return float(np.subtract(*np.quantile(errors, [0.75, 0.25])) / 1.35) if errors.size else 0.0
 
 
+def least_noise(log_densities: Any, dtype: Any) -> float:
+    """The noise from merely storing log densities of this size."""
+    return float(np.median(np.abs(log_densities))) * float(np.finfo(dtype).eps) / 4
+
+
 def is_too_narrow(job: Job, positions: PyTree) -> bool:
     """Whether the chains span only a few representable numbers of some variable."""
     for leaf, is_discrete in zip(jax.tree.leaves(positions), job.discrete, strict=True):

@@ -130,7 +130,7 @@ class Moments:
         xp = namespace((self, later))
         count = self.count + later.count
         share = later.count / xp.maximum(count, 1)
-        gap = xp.where(later.count > 0, later.mean - self.mean, 0)
+        gap = xp.where(later.count != 0, later.mean - self.mean, 0)
         deviance = self.deviance + later.deviance + gap * (gap * (self.count * share))
         stats = self.stats + (later.stats - self.stats) * share
         return Moments(count, self.mean + gap * share, deviance, stats)

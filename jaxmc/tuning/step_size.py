@@ -28,9 +28,9 @@ def rejection_surplus(rejections: Array, weights: Array, goal: Array) -> Array:
     return 0.2 * jnp.maximum(1 - rate / goal, -3) + leap
 
 
-def tighten(strictness: Array, diverging: Array, clock: Clock) -> Array:
-    """Lower the rejection goal, by a factor exp(-strictness), until divergences are rare."""
-    change = jnp.minimum(40 * diverging.mean(), 0.4) - 0.01
+def tighten(strictness: Array, failed: Array, clock: Clock) -> Array:
+    """Lower the rejection goal, by a factor exp(-strictness), until failed trajectories are rare."""
+    change = jnp.minimum(25 * failed.mean(), 0.4) - 0.03
     return jnp.clip((strictness + change) * (clock.fraction > 0.5), 0, _MOST_STRICTNESS).astype(
         strictness.dtype
     )

@@ -1,0 +1,41 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxmc
+from tests.exact import SKEWED_PAIR, assert_mean, assert_moments, assert_skewed_pair
+
+
+def test_five_dimensions_at_any_scale(key):
+    scales = np.array([1e-2, 1, 1, 30, 1e3])
+    mixing = np.tril(np.ones((5, 5))) * scales[:, None]
+    whiten = np.linalg.inv(mixing)
+    result = jaxmc.sample(
+        key, lambda x: -0.5 * ((whiten @ x) ** 2).sum(), np.zeros(5), kernel=jaxmc.ensemble()
+    )
+    white = np.asarray(result.draws) @ whiten.T
+    assert_moments(white, 0, 1)
+    assert_mean(white[..., 0] * white[..., 1], 0)
+    assert result.settings.num_chains // result.kernel.size >= 4
+
+
+def test_as_a_block(key):
+    kernel = jaxmc.gibbs({"scale": jaxmc.ensemble(), "x": jaxmc.random_walk()})
+    assert_skewed_pair(jaxmc.sample(key, **SKEWED_PAIR, kernel=kernel))
+
+
+def test_refuses_too_few_chains(key):
+    with pytest.raises(ValueError, match="at least 42 chains"):
+        jaxmc.sample(key, lambda x: -x @ x, np.zeros(20), kernel=jaxmc.ensemble(), num_chains=32)
+
+
+def test_refuses_degenerate_starts(key):
+    on_a_line = np.linspace(0, 1, 64)[:, None] * np.ones(3)
+    with pytest.raises(ValueError, match="span only 1 of the 3 dimensions"):
+        jaxmc.sample(key, lambda x: -x @ x, jaxmc.per_chain(on_a_line), kernel=jaxmc.ensemble())
+
+
+def test_bare_use_names_the_axis(key):
+    kernel, target = jaxmc.ensemble(), jaxmc.Target(lambda x: -x @ x)
+    with pytest.raises(ValueError, match="axis_name='chains'"):
+        jax.eval_shape(lambda: kernel.step(key, target, kernel.init(target, np.zeros(2))))

@@ -1,0 +1,125 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy import stats
+from scipy import special
+from scipy import stats as exact
+
+import jaxmc
+from jaxmc import dist
+from tests.exact import COUNTS, POISSON_MEAN, POISSON_SD, assert_moments, kinds, poisson_rate
+
+slow = pytest.mark.slow
+
+
+def assert_evidence(result, expected):
+    assert abs(result.log_evidence - expected) < min(0.1, 4.5 * result.log_evidence_error)
+
+
+@pytest.mark.parametrize(
+    "dimension", [1, pytest.param(5, marks=slow), pytest.param(20, marks=slow)]
+)
+def test_weights_of_separated_modes(key, dimension):
+    centre = 10 / np.sqrt(dimension)
+
+    def log_density(x):
+        wide = stats.norm.logpdf(x, -centre, 1).sum() + np.log(0.2)
+        return jnp.logaddexp(wide, stats.norm.logpdf(x, centre, 0.5).sum() + np.log(0.8))
+
+    kernel = jaxmc.tempered(jaxmc.hmc(), dist.Normal(0, 2 * centre))
+    result = jaxmc.sample(key, log_density, np.full(dimension, -centre), kernel=kernel)
+    assert abs((result.draws.mean(-1) > 0).mean() - 0.8) < 0.03
+    assert_evidence(result, 0)
+
+
+def far_apart(p):
+    x, y = p["x"], p["y"]
+    return -(x**2 * y**2 + x**2 + y**2 - 16 * x - 16 * y) / 2
+
+
+def given(other):
+    return jaxmc.conditional(
+        lambda p: dist.Normal(8 / (1 + p[other] ** 2), (1 + p[other] ** 2) ** -0.5)
+    )
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        jaxmc.random_walk(),
+        pytest.param(jaxmc.gibbs({"x": given("y"), "y": given("x")}), marks=slow),
+    ],
+    ids=["walk", "conditionals"],
+)
+def test_a_fitted_reference_finds_the_second_mode(key, inner):
+    result = jaxmc.sample(key, far_apart, {"x": 8, "y": 0.1}, kernel=jaxmc.tempered(inner))
+    assert abs((result.draws["x"] > result.draws["y"]).mean() - 0.5) < 0.03
+
+
+@slow
+def test_cold_ising_model(key):
+    def log_density(spins):
+        return 0.5 * (spins * (jnp.roll(spins, 1, 0) + jnp.roll(spins, 1, 1))).sum()
+
+    kernel = jaxmc.tempered(jaxmc.discrete([-1, 1]))
+    options = {"kernel": kernel, "keep": lambda spins: spins.mean(), "num_chains": 32}
+    result = jaxmc.sample(key, log_density, np.ones((16, 16), int), **options)
+    assert abs((result.draws > 0).mean() - 0.5) < 0.03
+    assert abs(result.draws).mean() > 0.85
+
+
+def poisson_run(seed, **options):
+    kernel = jaxmc.tempered(jaxmc.random_walk(), {"rate": dist.Gamma(5, 2)}, num_levels=8)
+    options |= {"data": COUNTS, "constraints": {"rate": jaxmc.positive}, "kernel": kernel}
+    return jaxmc.sample(jax.random.key(seed), poisson_rate, {"rate": 3}, **options)
+
+
+def test_poisson_evidence_has_an_honest_error():
+    shape = 5 + COUNTS.sum()
+    expected = special.gammaln(shape) - shape * np.log(52) - special.gammaln(5) + 5 * np.log(2)
+    expected -= special.gammaln(COUNTS + 1).sum()
+    result = poisson_run(0)
+    assert_evidence(result, expected)
+    assert_moments(result.draws["rate"], POISSON_MEAN, POISSON_SD)
+    rejections = result.stats["swap_rejection"].mean(0)
+    assert np.ptp(rejections) < 0.15
+    np.testing.assert_allclose(result.stats["barrier"].mean(), rejections.sum(), rtol=1e-3)
+    runs = [poisson_run(seed, num_warmup=200, num_draws=200) for seed in range(20)]
+    squares = sum(((run.log_evidence - expected) / run.log_evidence_error) ** 2 for run in runs)
+    assert exact.chi2.ppf(1e-3, 20) < squares < exact.chi2.isf(1e-3, 20)
+
+
+def test_too_few_round_trips_are_reported():
+    with pytest.warns(jaxmc.SamplingWarning):
+        assert "few_round_trips" in kinds(poisson_run(0, num_draws=20))
+
+
+@slow
+def test_regression_evidence(key):
+    rng = np.random.default_rng(0)
+    design = rng.normal(size=(40, 4))
+    y = design @ rng.normal(size=4) + rng.normal(size=40)
+
+    def log_density(p):
+        return (
+            stats.norm.logpdf(p["beta"], 0, 3).sum()
+            + stats.norm.logpdf(y, design @ p["beta"]).sum()
+        )
+
+    kernel = jaxmc.tempered(jaxmc.hmc(), {"beta": dist.Normal(0, 3)})
+    result = jaxmc.sample(key, log_density, {"beta": np.zeros(4)}, kernel=kernel)
+    assert_evidence(
+        result, exact.multivariate_normal.logpdf(y, cov=9 * design @ design.T + np.eye(40))
+    )
+
+
+def test_refusals(key):
+    drawn = jaxmc.conditional_draw(lambda key, p: jax.random.normal(key))
+    for kernel, reason in [
+        (jaxmc.tempered(jaxmc.gibbs({"x": drawn, "y": given("x")})), "cannot correct the draw"),
+        (jaxmc.gibbs({"x": jaxmc.tempered(jaxmc.hmc()), "y": given("x")}), "outermost"),
+        (jaxmc.tempered(jaxmc.hmc(), {"z": dist.Normal(0, 1)}), "'z'"),
+    ]:
+        with pytest.raises(ValueError, match=reason):
+            jaxmc.sample(key, far_apart, {"x": 8, "y": 0.1}, kernel=kernel)
