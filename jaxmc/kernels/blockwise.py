@@ -31,11 +31,11 @@ def draw(distribution: Any, noise: Noise) -> PyTree:
             f"log_prob(value), but got {distribution!r}. A function that draws the value itself "
             "belongs in jaxmc.conditional_draw."
         )
-    sources = [noise.fork(index) for index in range(len(members))]
-    return structure.unflatten(
-        member.sample(source if isinstance(member, Distribution) else source.key())
-        for member, source in zip(members, sources, strict=True)
-    )
+    values = [
+        member.sample(noise.fork(i) if isinstance(member, Distribution) else noise.fork(i).key())
+        for i, member in enumerate(members)
+    ]
+    return jax.tree.unflatten(structure, values)
 
 
 def log_prob(distribution: Any, value: PyTree) -> Array:
@@ -110,7 +110,8 @@ def in_form_of(value: Any, target: Target, position: PyTree) -> Any:
     if len(jax.tree.leaves(value)) < len(leaves):
         leaves = [ravel_pytree(leaves)[0]]
     pairs = zip(leaves, jax.tree.leaves(value), strict=True)
-    return jax.tree.structure(value).unflatten(a.astype(jnp.result_type(b)) for a, b in pairs)
+    typed = [leaf.astype(jnp.result_type(like)) for leaf, like in pairs]
+    return jax.tree.unflatten(jax.tree.structure(value), typed)
 
 
 def drawn_types(propose: Callable[[PyTree], Any], target: Target, position: PyTree) -> list[Any]:

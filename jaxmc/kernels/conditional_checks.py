@@ -1,5 +1,6 @@
 """Test a claimed full conditional against the joint density."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,13 +12,14 @@ from jaxmc.kernels import blockwise
 from jaxmc.kernels.base import Check
 from jaxmc.lanes import CHAIN_AXIS
 from jaxmc.noise import Noise
-from jaxmc.pytrees import PyTree, default_float, is_float, leaf_names
+from jaxmc.pytrees import PyTree, default_float, is_float, leaf_names, take
 from jaxmc.target import Target
 from jaxmc.tracing import used_leaves
 
 Draw = Callable[[Noise, Target, PyTree], PyTree]
 
-_REPLICATES = 16
+# Over all chains. An sd that is 30% too small then drifts by about 10 standard errors.
+_NUM_MOVES = 8192
 # A right draw exceeds this with probability below 2 exp(-z^2 / 2), about 3e-8.
 _MOST_Z = 6.0
 _ADVICE = (
@@ -29,7 +31,7 @@ _ADVICE = (
 def involves_auxiliary(draw: Draw, noise: Noise, target: Target, position: PyTree) -> bool:
     """Whether the block is, or reads, a variable that the log density leaves out."""
     whole = target.whole(position)
-    in_joint = used_leaves(lambda p: target.call(target.function, p), whole)  # type: ignore[arg-type]
+    in_joint = used_leaves(target.replace(given=None).unchecked, whole)
     if all(in_joint):
         return False
     read = used_leaves(lambda p: draw(noise, *_split(target, p)), whole)
@@ -41,9 +43,9 @@ def involves_auxiliary(draw: Draw, noise: Noise, target: Target, position: PyTre
 
 
 def _split(target: Target, whole: PyTree) -> tuple[Target, PyTree]:
-    return (
-        target.replace(given=None).block(target.names, whole) if target.names else (target, whole)
-    )
+    if not target.names:
+        return target, whole
+    return target.replace(given=None).block(target.names, whole)
 
 
 def ratio_check(distribution: Any, noise: Noise, target: Target, position: PyTree) -> Check:
@@ -76,24 +78,26 @@ def ratio_check(distribution: Any, noise: Noise, target: Target, position: PyTre
 
 
 def balance_check(draw: Draw, noise: Noise, target: Target, position: PyTree) -> Check | None:
-    """A Metropolis move from an exact draw is as likely to go one way as the opposite way."""
+    """A Metropolis move from an exact draw is as likely to go one way as the opposite way.
+
+    A model that is only ever drawn from need not declare its support, and its density may be finite
+    but meaningless outside, as at a label of -1. So the moves keep to where the draws fall.
+    """
     if any(used_leaves(lambda block: draw(noise, target, block), position)):
         return None  # It reads its own value, so it is a Markov move rather than a fresh draw.
     size = sum(leaf.size for leaf in jax.tree.leaves(position))
 
     def change(noise: Noise) -> Array:
         draws = jax.vmap(lambda i: draw(noise.at(i), target, position))(jnp.arange(3))
-        start = jax.tree.map(lambda leaf: leaf[0], draws)
-        moved = jax.tree.map(lambda leaf: _displace(leaf, size), draws)
+        start, moved = take(draws, 0), jax.tree.map(lambda leaf: _displace(leaf, size), draws)
         before, after = jax.vmap(target)(jax.tree.map(lambda *x: jnp.stack(x), start, moved))
         pairs = zip(jax.tree.leaves(moved), jax.tree.leaves(start), strict=True)
         shift = sum((new.astype(float) - old).sum() for new, old in pairs)
         accepted = (-noise.exponential() < after - before) & target.contains(start)
         return jnp.where(accepted, jnp.sign(jnp.stack([after - before, shift])), 0)
 
-    signs = lax.all_gather(
-        lax.map(lambda i: change(noise.at(i)), jnp.arange(_REPLICATES)), CHAIN_AXIS
-    )
+    replicates = jnp.arange(math.ceil(_NUM_MOVES / lax.axis_size(CHAIN_AXIS)))
+    signs = lax.all_gather(lax.map(lambda i: change(noise.at(i)), replicates), CHAIN_AXIS)
     z = (jnp.abs(signs.sum((0, 1))) / jnp.sqrt(jnp.maximum((signs**2).sum((0, 1)), 1))).max()
     message = (
         f"The draws for {target.label} do not follow log_density: Metropolis moves from them "
@@ -103,8 +107,14 @@ def balance_check(draw: Draw, noise: Noise, target: Target, position: PyTree) ->
 
 
 def _displace(draws: Array, size: int) -> Array:
-    """The first draw moved by the difference of the other two, which is a symmetric proposal."""
-    if draws.dtype == bool:
-        return draws[0] ^ draws[1] ^ draws[2]
-    difference = draws[1] - draws[2]
-    return draws[0] + (difference / size**0.5 if is_float(draws) else difference)
+    """A symmetric proposal from the first draws, built out of the second and third."""
+    start, one, other = draws
+    exchanged = jnp.where(start == one, other, jnp.where(start == other, one, start))
+    if not is_float(draws):
+        return exchanged
+    moved = start + (one - other) / size**0.5
+    # Undeclared edges are nearly always at 0 or 1. Refusing to cross them is symmetric too.
+    ends, others = jnp.stack([start, moved]), draws[1:]
+    crosses = ((ends.min() <= 0) | ((others.max() < 1) & (ends.max() >= 1))) & (others.min() > 0)
+    is_whole = (others == jnp.round(others)).all()
+    return jnp.where(is_whole, exchanged, jnp.where(crosses, start, moved))

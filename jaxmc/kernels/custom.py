@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxmc.constraints import Integers
 from jaxmc.kernels.base import Info, Kernel, State
 from jaxmc.noise import Noise
 from jaxmc.pytrees import Opaque, PyTree, leaf_names, pytree, static
@@ -18,13 +19,13 @@ def as_kernel(kernel: Any, where: str) -> Kernel:
         return kernel
     if hasattr(kernel, "init") and hasattr(kernel, "step") and not isinstance(kernel, type):
         return Custom(Opaque(kernel))
-    hint = (
-        " Call it to make one, as in jaxmc.random_walk(), or wrap a function of your own in "
-        "jaxmc.conditional or jaxmc.conditional_draw."
-    )
-    raise TypeError(
-        f"{where} must be a kernel, with init and step, but got {kernel!r}.{hint * callable(kernel)}"
-    )
+    message = f"{where} must be a kernel, with init and step, but got {kernel!r}."
+    if callable(kernel):
+        message += (
+            " Call it to make one, as in jaxmc.random_walk(), or wrap a function of your own in "
+            "jaxmc.conditional or jaxmc.conditional_draw."
+        )
+    raise TypeError(message)
 
 
 @pytree
@@ -34,7 +35,10 @@ class CustomState(State):
 
 @pytree
 class Custom(Kernel):
-    """In a block of one variable the user's kernel sees that variable's value alone."""
+    """In a block of one variable the user's kernel sees that variable's value alone.
+
+    It gets real numbers, except for flags and for variables constrained to `integers`.
+    """
 
     kernel: Opaque = static()
 
@@ -57,6 +61,13 @@ class Custom(Kernel):
 
     def user_code(self, noise: Noise, target: Target, position: PyTree) -> Any:
         return self.move(noise, target, self.enter(target, position))[0].position
+
+    def discrete_types(self, target: Target, position: PyTree) -> list[Any]:
+        pairs = zip(jax.tree.leaves(position), target.constraints_of(position), strict=True)
+        return [
+            bool if leaf.dtype == bool else int if isinstance(constraint, Integers) else None
+            for leaf, constraint in pairs
+        ]
 
 
 def _wrap(inner: Any, like: PyTree, target: Target) -> CustomState:

@@ -95,9 +95,8 @@ def _options(
     if values.size > _FEW_VALUES or values.size == 1:
         return values, lax.map(evaluate, values, batch_size=_VALUES_AT_ONCE)
     matches = values == current
-    options = values[
-        ((matches * jnp.arange(values.size)).sum() + jnp.arange(values.size)) % values.size
-    ]
+    indices = jnp.arange(values.size)
+    options = values[((matches * indices).sum() + indices) % values.size]
     # A start outside the set must be left, whatever its density.
     staying = jnp.where(matches.any(), log_density, -jnp.inf)
     return options, jnp.concatenate([staying[None], jax.vmap(evaluate)(options[1:])])
@@ -136,8 +135,8 @@ class IndependentSites(_OverValues, Conditional):
         if others:
             raise ValueError(f"independent= takes one variable, but got {target.label}.")
 
-        def terms_at(value: Array) -> Array:
-            filled = structure.unflatten([jnp.full(jnp.shape(sites), value)])
+        def terms_at(value: Any) -> Array:
+            filled = jax.tree.unflatten(structure, [jnp.full(jnp.shape(sites), value)])
             terms = target.call(self.fn, target.whole(filled))
             if jnp.shape(terms) != jnp.shape(sites):
                 raise ValueError(
@@ -154,6 +153,8 @@ class IndependentSites(_OverValues, Conditional):
         return _Choice(values, logits if target.heat is None else target.heat.beta * logits)
 
     def check(self, noise: Noise, target: Target, position: PyTree) -> Check | None:
+        # The start may lie outside the set, where the terms claim nothing.
+        position = self.draw(noise.fork("start"), target, position)
         check = super().check(noise, target, position)
         message = (
             f"The terms given as independent= for {target.label} differ from log_density by "

@@ -50,9 +50,10 @@ class EllipticalSlice(Kernel):
                 centre,
             )
 
-        return at, lambda block: blockwise.log_prob(
-            prior, blockwise.in_form_of(value, target, block)
-        )
+        def log_prior(block: PyTree) -> Array:
+            return blockwise.log_prob(prior, blockwise.in_form_of(value, target, block))
+
+        return at, log_prior
 
     def move(self, noise: Noise, target: Target, state: State) -> tuple[State, Info]:
         at, log_prior = self._ellipse(noise, target, state.position)

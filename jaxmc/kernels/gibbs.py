@@ -7,10 +7,11 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from jaxmc.kernels.base import Composite, Info, Kernel, Part, State, require_positive
 from jaxmc.kernels.custom import as_kernel
+from jaxmc.kernels.repeat import Repeat
 from jaxmc.noise import Noise
 from jaxmc.pytrees import PyTree, pytree, select, static
 from jaxmc.target import Target
@@ -37,11 +38,19 @@ def gibbs(blocks: Mapping[Any, Any], *, order: str = "systematic") -> Kernel:
     if any(not block or len(set(block)) < len(block) for block in names):
         raise ValueError(f"Each block must name one or more distinct variables, but got {names}.")
     kernels = tuple(as_kernel(kernel, f"Block {key!r}") for key, kernel in blocks.items())
-    if order == "random" and any(getattr(kernel, "collapsed", False) for kernel in kernels):
+    if order == "random" and any(map(_is_collapsed, kernels)):
         raise ValueError(
             "A collapsed block is valid only in a fixed order. Use order='systematic'."
         )
     return (Gibbs if order == "systematic" else ShuffledGibbs)(kernels, names)
+
+
+def _is_collapsed(kernel: Kernel) -> bool:
+    if isinstance(kernel, Repeat):
+        return _is_collapsed(kernel.kernel)
+    if isinstance(kernel, Mixture):
+        return any(map(_is_collapsed, kernel.kernels))
+    return getattr(kernel, "collapsed", False)
 
 
 def mixture(kernels: Sequence[Any], weights: Sequence[float] | None = None) -> Kernel:
@@ -169,9 +178,11 @@ class ShuffledGibbs(Gibbs):
         )
         blank = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
         branches = [branch(index) for index in everyone]
-        return lax.scan(lambda c, i: (lax.switch(i, branches, *c), None), (state, blank), indices)[
-            0
-        ]
+
+        def visit(carry: tuple[SweepState, list[Info]], index: Array) -> tuple[Any, None]:
+            return lax.switch(index, branches, *carry), None
+
+        return lax.scan(visit, (state, blank), indices)[0]
 
     def move(self, noise: Noise, target: Target, state: SweepState) -> tuple[SweepState, Info]:
         order = jnp.argsort(noise.shared().uniform((len(self.kernels),)))
@@ -195,12 +206,9 @@ class Mixture(ShuffledGibbs):
     def tune(self, tuning: Any, feedback: Any, clock: Clock) -> tuple[Self, Any]:
         choice, feedback = feedback
         tuned, tunings = super().tune(tuning, feedback, clock)
-        pairs = zip(
-            zip(tuned.kernels, tunings, strict=True),
-            zip(self.kernels, tuning, strict=True),
-            strict=True,
-        )
-        kernels, tunings = zip(
-            *(select(choice[0] == i, *pair) for i, pair in enumerate(pairs)), strict=True
-        )
-        return replace(self, kernels=kernels), tunings
+
+        def if_chosen(new: tuple[Any, ...], old: tuple[Any, ...]) -> tuple[Any, ...]:
+            return tuple(select(choice[0] == i, new[i], old[i]) for i in range(len(old)))
+
+        kernels = if_chosen(tuned.kernels, self.kernels)
+        return replace(self, kernels=kernels), if_chosen(tunings, tuning)

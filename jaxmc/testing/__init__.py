@@ -9,8 +9,8 @@ build up over many steps. `calibration` tests the whole of `sample`, warm-up inc
 """
 
 from jaxmc.testing.exact_start import invariance
-from jaxmc.testing.successive import geweke
 from jaxmc.testing.outcome import Outcome
 from jaxmc.testing.ranks import calibration
+from jaxmc.testing.successive import geweke
 
 __all__ = ["Outcome", "calibration", "geweke", "invariance"]
