@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxmc.lanes import materialise
 from jaxmc.pytrees import default_float, is_traced, pytree, static
 
 Shape = tuple[int, ...]
@@ -91,8 +92,9 @@ class Noise:
 
     def key(self) -> Array:
         """An ordinary JAX key, for code that calls `jax.random`."""
-        words = jnp.stack(self.fork("key")._bits(()))
-        return jax.random.wrap_key_data(_once(words, (2,)), impl="threefry2x32")
+        # Fused under a concatenation, the rounds would be recomputed exponentially often.
+        words = jnp.stack(materialise(self.fork("key")._bits(())))
+        return jax.random.wrap_key_data(words, impl="threefry2x32")
 
     def uniform(self, shape: Shape = (), dtype: Any = None) -> Array:
         """Uniform numbers strictly between 0 and 1."""
@@ -112,7 +114,7 @@ class Noise:
         if size <= 1:
             return _once(_box_muller(*source._bits(shape))[0], shape)
         # XLA gives a fused loop one output, so a complex number carries both normals out of it.
-        pairs = lax.optimization_barrier(lax.complex(*_box_muller(*source._bits((-(-size // 2),)))))
+        pairs = materialise(lax.complex(*_box_muller(*source._bits((-(-size // 2),)))))
         return _once(jnp.concatenate([pairs.real, pairs.imag])[:size], shape)
 
     def integers(self, high: Any, shape: Shape = ()) -> Array:
@@ -131,7 +133,7 @@ class Noise:
 
 def _once(flat: Array, shape: Shape) -> Array:
     """Numbers made flat, where they vectorise, and only once: XLA would redo them per use."""
-    return lax.optimization_barrier(flat).reshape(shape)
+    return materialise(flat).reshape(shape)
 
 
 def _top_bits(word: Array, count: int, dtype: Any) -> Array:

@@ -27,6 +27,11 @@ def gaussian_process(x):
     return stats.multivariate_normal.logpdf(LONG[:6], x, covariance)
 
 
+def count_up(limit, step):
+    start = (0.0, jnp.zeros(6))
+    return lax.while_loop(lambda c: c[0] < limit, lambda c: (c[0] + 1, c[1] + step), start)
+
+
 def shifting_carry(x):
     """The chain's value reaches the last part of the carry only on the third pass."""
     return lax.fori_loop(0, 3, lambda i, c: (c[0] + x[i], c[0], c[1]), (0.0, 1.0, 2.0))
@@ -65,6 +70,8 @@ CASES = {
         x[x.argsort()[:, None] - 3],
     ),
     "scan": recurrence,
+    "ragged loop under vmap": lambda x: jax.vmap(count_up, (0, None))(abs(x) * 3, 1.0),
+    "shared loop under vmap": lambda x: jax.vmap(count_up, (0, 0))(jnp.arange(6.0), x),
     "carry": shifting_carry,
     "ragged loop": lambda x: lax.while_loop(
         lambda c: c[0] < 3, lambda c: (c[0] + x[0] ** 2 + 0.1, c[1] + 1), (0.0, 0)

@@ -11,6 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmc.lanes import materialise
 from jaxmc.noise import Noise, Shape
 
 Proposal = Callable[..., tuple[Array, Array]]
@@ -82,7 +83,7 @@ def _shared_rounds(
             turn = jnp.where(wanted[row] & jnp.isnan(draws[row]), row, turn)
         picked = [_pick(array, turn) if jnp.ndim(array) else array for array in parameters]
         accepted, proposal = propose(noise.at(index), turn.shape, *picked)
-        turn, proposal = _computed_once(turn, jnp.where(accepted, proposal, jnp.nan))
+        turn, proposal = materialise((turn, jnp.where(accepted, proposal, jnp.nan)))
         return jnp.where(lax.broadcasted_iota(jnp.int32, draws.shape, 0) == turn, proposal, draws)
 
     return _repeat(lambda draws: (wanted & jnp.isnan(draws)).any(), attempt, start)
@@ -93,13 +94,6 @@ def _pick(array: Array, turn: Array) -> Array:
     for row in range(1, _GROUP):
         picked = jnp.where(turn == row, array[row], picked)
     return picked
-
-
-def _computed_once(*arrays: Array) -> tuple[Array, ...]:
-    """Stop XLA from computing `arrays` again for each row that they are broadcast to."""
-    # Some CPU compilers drop a plain barrier before fusing, but none fuses across a branch.
-    always = lax.optimization_barrier(jnp.bool_(True))
-    return lax.cond(always, lambda: arrays, lambda: tuple(map(jnp.zeros_like, arrays)))
 
 
 def _repeat(

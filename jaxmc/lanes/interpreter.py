@@ -31,8 +31,9 @@ class Interpreter:
             known[variable] = Value(constant, False)
 
         def read(atom: Any) -> Value:
+            aval = atom.aval
             if isinstance(atom, Literal):
-                return Value(np.asarray(atom.val, atom.aval.dtype), False)
+                return Value(np.asarray(atom.val, aval.dtype), False)
             return known[atom]
 
         for eqn in jaxpr.eqns:
@@ -80,11 +81,18 @@ class Interpreter:
 
         def advance(carry: list[Any]) -> list[Any]:
             moved = self._arrays(self.run(body, body_consts + _wrap(carry, flags)), flags)
-            if not ragged:
+            active = going(carry)
+            if not (active.mapped or active.shape):
                 return moved
-            # Chains that have finished keep their carry while they wait for the rest.
-            active = going(carry).array
-            return [jnp.where(active, new, old) for new, old in zip(moved, carry, strict=True)]
+            # Whatever has finished keeps its carry while it waits. Besides chains, a loop that
+            # was already under `vmap` has a test with axes, which lead each part of the carry.
+            axes = range(len(active.shape))
+
+            def keep(new: Any, old: Any) -> Any:
+                placed = (*axes, *[new.ndim - 1] * active.mapped)
+                return lax.select(lax.broadcast_in_dim(active.array, new.shape, placed), new, old)
+
+            return [keep(new, old) for new, old in zip(moved, carry, strict=True)]
 
         start = self._arrays(args[first_carry:], flags)
         return _wrap(lax.while_loop(lambda carry: going(carry).array.any(), advance, start), flags)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jaxmc.lanes.values import Value
+from jaxmc.lanes.values import Value, materialise
 
 Rule = Callable[..., Any]
 
@@ -33,6 +33,10 @@ _UNAFFECTED = """
     reduce_max reduce_min reduce_or reduce_prod rev rsqrt sign split sqrt square squeeze stack
     tanh unstack
 """
+
+
+def _output(eqn: JaxprEqn) -> Any:
+    return eqn.outvars[0].aval
 
 
 def _elementwise(eqn: JaxprEqn, size: int, *args: Value) -> Array:
@@ -80,7 +84,7 @@ def _sum(array: Array, axes: tuple[int, ...]) -> Array:
     if array.dtype not in (np.float32, np.float64) or not (is_leading or length <= _SHORT_SUM):
         return lax.reduce_sum(array, axes)
     if length <= _SHORT_SUM:
-        # Written so that XLA keeps it fused, rather than calling a library that is slow on few rows.
+        # Written so that XLA keeps it fused, rather than call a library that is slow on few rows.
         return lax.reduce(array, np.zeros((), array.dtype), lambda a, b: a - -b, axes)
     rows = array.reshape(length, -1)
     return _sum_rows(rows).reshape(array.shape[len(axes) :])
@@ -112,7 +116,7 @@ def _dot_general(eqn: JaxprEqn, size: int, left: Value, right: Value) -> Array |
         first_left, first_right = len(left_summed), len(left.shape)
         lhs = jnp.expand_dims(lhs, range(first_right, first_right + len(right_free)))
         rhs = jnp.expand_dims(rhs, range(first_left, first_right))
-        return _sum(lhs * rhs, tuple(range(first_left))).astype(eqn.outvars[0].aval.dtype)
+        return _sum(lhs * rhs, tuple(range(first_left))).astype(_output(eqn).dtype)
     if both_mapped:
         return None
     if right.mapped:
@@ -162,7 +166,7 @@ def _with_first_chain(starts: tuple[Value, ...]) -> list[Any]:
 def _gather(eqn: JaxprEqn, size: int, operand: Value, indices: Value) -> Array | None:
     numbers, sizes = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
     if not indices.mapped:
-        offsets = (*numbers.offset_dims, eqn.outvars[0].aval.ndim)
+        offsets = (*numbers.offset_dims, _output(eqn).ndim)
         widened = {
             "dimension_numbers": numbers._replace(offset_dims=offsets),
             "slice_sizes": (*sizes, size),
@@ -187,10 +191,7 @@ def _scatter(
 
 
 def _optimization_barrier(eqn: JaxprEqn, size: int, *args: Value) -> list[Array]:
-    # Some CPU compilers drop barriers before fusing, but none fuses across a branch.
-    always = lax.optimization_barrier(jnp.bool_(True))
-    arrays = [arg.spread(size) for arg in args]
-    return lax.cond(always, lambda: arrays, lambda: [jnp.zeros_like(array) for array in arrays])
+    return materialise([arg.spread(size) for arg in args])
 
 
 RULES: dict[str, Rule] = {

@@ -2,10 +2,23 @@
 
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxmc.pytrees import PyTree, is_traced
+
 CHAIN_AXIS = "chains"
+
+
+def materialise(tree: PyTree) -> PyTree:
+    """Compute these arrays once. XLA would otherwise repeat their recipe inside each consumer."""
+    if not is_traced(tree) or jax.default_backend() != "cpu":
+        return lax.optimization_barrier(tree) if is_traced(tree) else tree
+    # Some CPU compilers drop barriers before fusing, but none fuses across a branch.
+    always = lax.optimization_barrier(jnp.bool_(True))
+    return lax.cond(always, lambda: tree, lambda: jax.tree.map(jnp.zeros_like, tree))
 
 
 class Value(NamedTuple):
