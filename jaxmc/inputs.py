@@ -146,7 +146,8 @@ def cast(tree: PyTree) -> PyTree:
     """Give every leaf the precision that JAX computes in right now. Nothing is compiled."""
 
     def convert(leaf: Any) -> Any:
-        array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+        # A view, because JAX remembers how it converted an array even in the other precision.
+        array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf).view()
         widest = np.float64 if jnp.issubdtype(array.dtype, jnp.floating) else array.dtype
         if array.dtype.kind in "iu" if isinstance(array.dtype, np.dtype) else False:
             widest = array.dtype if array.dtype == np.uint32 else np.int64

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxmc
+from jaxmc.run import driver
 from tests.exact import COUNTS, poisson_rate
 
 #: For tests that compare short runs bit for bit, and do not need them to have converged.
@@ -44,13 +45,12 @@ def start_python(code, *arguments, cache=None):
 
 def interrupt_at(monkeypatch, iteration):
     """Make the next run see Ctrl-C in the first leg that begins at or beyond this step."""
-    from jaxmc.run import driver
-
     monkeypatch.setattr(driver, "_LEG_SECONDS", 0)
     pending = [KeyboardInterrupt]
     for name in ("warm", "draw"):
+        method = getattr(driver.Engine, name)
 
-        def leg(engine, run, *args, original=getattr(driver.Engine, name), **kwargs):
+        def leg(engine, run, *args, original=method, **kwargs):
             outcome = original(engine, run, *args, **kwargs)
             if pending and run.iteration >= iteration:
                 raise pending.pop()

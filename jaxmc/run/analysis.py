@@ -44,6 +44,7 @@ class Analysis:
     digest: str
     start_digest: str
     closes_over_tracers: bool
+    closes_over_arrays: bool
     reach: Snapshot | None = None
     first_leg: int = 2
 
@@ -90,13 +91,16 @@ def _blaming(data: PyTree) -> Iterator[None]:
     """Name the entries of the data that may be behind one of JAX's errors about types."""
     try:
         yield
-    except TypeError as error:
+    except (TypeError, ValueError) as error:
+        # JAX refuses some uses of a text column itself, and then names only its class or protocol.
         columns = text_columns(data)
-        if "TextColumn" in str(error) and not any(column in str(error) for column in columns):
-            raise TypeError(
-                f"The model uses data that is not numeric. {' '.join(columns)}"
-            ) from error
-        if "integer" in str(error) and not is_traced(data) and (missing := missing_values(data)):
+        if columns and ("TextColumn" in str(error) or "__jax_array__" in str(error)):
+            raise TypeError(f"Some data is not numeric. {' '.join(columns)}") from error
+        if (
+            "integer type" in str(error)
+            and not is_traced(data)
+            and (missing := missing_values(data))
+        ):
             raise TypeError(
                 f"{error}\n{'; '.join(missing)}. A missing value turns a column of integers into "
                 "floats: drop or fill it."
@@ -178,4 +182,5 @@ def _analyse(model: Model, num_chains: int | None, multiple: int, fixes: bool) -
         digest="" if closes_over_tracers else digest_program(program),
         start_digest="" if closes_over_tracers else digest_program(starting),
         closes_over_tracers=closes_over_tracers,
+        closes_over_arrays=any(isinstance(value, np.ndarray) for value in program.consts),
     )

@@ -1,6 +1,8 @@
 """Read and validate the options of `sample` and `resume`."""
 
+import contextlib
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -51,9 +53,10 @@ def read_dtype(dtype: Any) -> bool | None:
     """Whether float64 is asked for, or None if the choice is left open."""
     if dtype is None:
         return None
-    if np.dtype(dtype) not in (np.float32, np.float64):
-        raise ValueError(f"dtype must be float32, float64 or None, not {dtype!r}.")
-    return np.dtype(dtype) == np.float64
+    with contextlib.suppress(TypeError):
+        if np.dtype(dtype) in (np.float32, np.float64):
+            return np.dtype(dtype) == np.float64
+    raise ValueError(f"dtype must be float32, float64 or None, not {dtype!r}.")
 
 
 def read_devices(devices: Any) -> Mesh | None:
@@ -61,7 +64,7 @@ def read_devices(devices: Any) -> Mesh | None:
         return None
     if isinstance(devices, int | str):
         available = jax.devices()
-        if devices != "all" and not (isinstance(devices, int) and 0 < devices <= len(available)):
+        if devices != "all" and not (type(devices) is int and 0 < devices <= len(available)):
             raise ValueError(
                 f'devices must be "all", a list, or from 1 to {len(available)}: {devices!r}.'
             )
@@ -69,6 +72,8 @@ def read_devices(devices: Any) -> Mesh | None:
     listed = list(devices) if isinstance(devices, Sequence | np.ndarray) else [devices]
     if not listed or not all(isinstance(device, jax.Device) for device in listed):
         raise TypeError(f"devices must be a list such as jax.devices(), not {devices!r}.")
+    if len(set(listed)) < len(listed):
+        raise ValueError(f"devices must all be different, but are {listed}.")
     return Mesh(np.array(listed), (DEVICE_AXIS,))
 
 
@@ -107,7 +112,12 @@ class Request:
     def __post_init__(self) -> None:
         require_positive("target_ess", self.target_ess)
         require_positive("max_seconds", self.max_seconds)
-        if (self.num_warmup or 0) + (self.num_draws or 0) * self.thin > _MOST_STEPS:
+        if not (self.checkpoint is None or isinstance(self.checkpoint, str | os.PathLike)):
+            raise TypeError(f"checkpoint must be the path of a folder, not {self.checkpoint!r}.")
+        self.require_countable(self.num_warmup or 0)
+
+    def require_countable(self, steps_so_far: int) -> None:
+        if steps_so_far + (self.num_draws or 0) * self.thin > _MOST_STEPS:
             raise ValueError("A chain can take at most 2**31 steps. Use more chains instead.")
 
     @property

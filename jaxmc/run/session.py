@@ -149,6 +149,7 @@ class Session:
 
     def _resume(self, result: Result, has_own_kernel: bool) -> None:
         settings, run = result.settings, on_host(result.run)
+        self.request.require_countable(int(run.iteration))
         with precision(settings.dtype == "float64"):
             analysis = analyse(self.model, settings.num_chains)
             identity = identify(self.model, analysis)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmc.chart import Chart
-from jaxmc.inputs import as_arrays, as_position, missing_values
+from jaxmc.inputs import as_position, missing_values
 from jaxmc.noise import Noise
 from jaxmc.pytrees import PyTree, all_finite, leaf_names, namespace, pytree, select, static, take
 from jaxmc.target import Target
@@ -23,7 +23,12 @@ _ATTEMPTS = 100
 def per_chain(positions: PyTree) -> "PerChain":
     """Exact starts: a position whose leaves are led by a chain axis, which sets the chain count."""
     if isinstance(positions, list) and positions and not hasattr(positions[0], "__float__"):
-        listed = [as_arrays(position, "init") for position in positions]
+        listed = [as_position(position) for position in positions]
+        outlines = [jax.tree.map(np.shape, position) for position in listed]
+        if odd := [outline for outline in outlines if outline != outlines[0]]:
+            raise ValueError(
+                f"per_chain needs starts of one shape, but got {outlines[0]} and {odd[0]}."
+            )
         positions = jax.tree.map(lambda *leaves: namespace(leaves).stack(leaves), *listed)
     elif isinstance(positions, list) and positions:
         positions = namespace(positions).asarray(positions)
