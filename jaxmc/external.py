@@ -59,7 +59,7 @@ def external(fn: Callable[..., Any], *, vectorized: bool = False) -> Callable[..
         words = jax.ShapeDtypeStruct((dtype.itemsize // 4,), np.uint32)
         packed = jax.tree.map(_pack, (variables, arrays))
         value = jax.pure_callback(on_host, words, *packed, vmap_method="expand_dims")
-        return lax.bitcast_convert_type(value, dtype).reshape(())
+        return lax.bitcast_convert_type(_joined(value), dtype)
 
     return log_density
 
@@ -67,6 +67,11 @@ def external(fn: Callable[..., Any], *, vectorized: bool = False) -> Callable[..
 def _pack(array: Array) -> Array:
     """64-bit numbers as pairs of words. The callback's thread may have 64-bit types turned off."""
     return lax.bitcast_convert_type(array, np.uint32) if array.dtype.itemsize == 8 else array
+
+
+def _joined(words: Array) -> Array:
+    # By arithmetic, because a widening bitcast fails when the mapped axis is last.
+    return words[0] if words.size == 1 else words[1].astype(np.uint64) << 32 | words[0]
 
 
 def _unpack(packed: Any, like: jax.ShapeDtypeStruct) -> np.ndarray:

@@ -38,7 +38,8 @@ def test_founding_example(key):
     init = {"x": 1, "y": 6}
     result = jaxmc.sample(key, two_modes, init, kernel=founding, num_chains=256, num_draws=25_000)
     assert_two_modes(result.draws["x"], result.draws["y"])
-    assert np.all(result.stats["x"]["acceptance"]) and np.all(result.stats["y"]["acceptance"])
+    for block in "xy":
+        np.testing.assert_allclose(result.stats[block]["acceptance"], 1, rtol=1e-6)
 
 
 def test_founding_example_in_a_bare_loop_with_no_density(key):
@@ -96,11 +97,12 @@ def test_a_mixture_chooses_by_weight_and_tunes_each_member(key):
     kernel = jaxmc.mixture([walk, jaxmc.gibbs({"x": exact_x, "scale": walk})], [3, 1])
     result = jaxmc.sample(key, **SKEWED_PAIR, kernel=kernel, num_draws=2000)
     assert_skewed_pair(result)
-    chosen = np.asarray(result.stats["0"]["chosen"], bool)
-    assert (chosen == chosen[0]).all()
-    assert abs(chosen.mean() - 0.75) < 4.5 * np.sqrt(0.75 * 0.25 / 2000)
-    assert 0.25 < np.asarray(result.stats["0"]["acceptance"])[chosen].mean() < 0.45
-    assert 0.34 < np.asarray(result.stats["1"]["scale"]["acceptance"])[~chosen].mean() < 0.54
+    first, second = result.stats["0"], result.stats["1"]
+    share = np.mean(first["chosen"])
+    np.testing.assert_allclose(first["chosen"], share, rtol=1e-5)
+    assert abs(share - 0.75) < 4.5 * np.sqrt(0.75 * 0.25 / 2000)
+    assert 0.25 < np.mean(first["acceptance"]) / share < 0.45
+    assert 0.34 < np.mean(second["scale"]["acceptance"]) / (1 - share) < 0.54
 
 
 def test_a_support_and_prior_that_depend_on_another_block(key):

@@ -127,7 +127,7 @@ def test_eight_identical_starts_move_and_accept_independently(key):
         num_draws=4000,
     )
     # A shared uniform would correlate the acceptances, and shared noise the second coordinate.
-    for series in (result.stats["acceptance"], result.draws[..., 1]):
+    for series in (np.diff(result.draws[..., 0]) != 0, result.draws[..., 1]):
         correlations = np.corrcoef(np.asarray(series, float))[np.triu_indices(8, 1)]
         assert np.abs(correlations).max() < 4.5 * np.sqrt(2 / 4000)
 
