@@ -128,7 +128,17 @@ class _Program:
     def values(self, position: dict[str, Array], data: Any = None) -> dict[str, Array]:
         sites = self.sites(position, data)
         kept = [n for n, site in sites.items() if n in position or site["type"] == "deterministic"]
-        return {name: sites[name]["value"] for name in kept}
+        return {name: _stored(sites[name]) for name in kept}
+
+
+def _stored(site: Site) -> Array:
+    from numpyro.distributions import constraints as theirs
+
+    value = site["value"]
+    if _is_latent(site) and _elementwise(site["fn"].support) is theirs.corr_matrix:
+        # Rounding would otherwise pass for a spread in the unit diagonal.
+        return jnp.where(np.eye(value.shape[-1], dtype=bool), 1, value)
+    return value
 
 
 def _holds_arrays(value: Any) -> bool:
