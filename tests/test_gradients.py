@@ -183,7 +183,7 @@ def test_evidence_of_a_normal_hierarchical_model(key):
 
 @slow
 def test_evidence_recovers_an_ising_coupling(key):
-    """Rings of spins seen through noise. The prior's normaliser comes from a second set of chains."""
+    """Rings of spins seen through noise. More chains estimate the prior's normaliser."""
     rng, states = np.random.default_rng(0), np.array(list(itertools.product([-1, 1], repeat=6)))
     truth = rng.choice(states, 40, p=special.softmax(0.5 * np.asarray(ring(states), float)))
     y = truth + 0.7 * rng.normal(size=truth.shape)

@@ -68,3 +68,13 @@ def test_draws_refuse_to_be_differentiated(key, kernel):
 def test_host_options_are_refused(key, tmp_path):
     with pytest.raises(ValueError, match="checkpoint= needs the host"):
         jax.jit(lambda key: jaxmc.sample(key, **SKEWED_PAIR, checkpoint=tmp_path / "run"))(key)
+
+
+@pytest.mark.slow
+def test_the_code_path_for_accelerators(key, monkeypatch):
+    """It runs here on a CPU, so this shows that it is right, not that it is fast."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    call = SKEWED_PAIR | {"log_density": lambda p: SKEWED_PAIR["log_density"](p)}
+    assert_skewed_pair(jaxmc.sample(key, **call))
+    results = jax.vmap(lambda key: jaxmc.sample(key, **call))(jax.random.split(key))
+    assert_skewed_pair(results[1])

@@ -89,7 +89,12 @@ def maximize_evidence(
 
     densities = [log_density] if log_prior is None else [log_density, log_prior]
     *keys, final_key = jax.random.split(key, len(densities) + 1)
-    brief = {**sample_options, "num_draws": 1, "checkpoint": None, "target_ess": None}
+    brief: dict[str, Any] = {
+        **sample_options,
+        "num_draws": 1,
+        "checkpoint": None,
+        "target_ess": None,
+    }
     with warnings.catch_warnings(action="ignore", category=SamplingWarning):
         pairs = zip(keys, densities, strict=True)
         starts = [sample(k, density, init, data=merged(params), **brief) for k, density in pairs]
@@ -116,7 +121,7 @@ def _climb(
     starts: list[Result], params: PyTree, optimizer: Any, num_steps: int, moves: int, is_whole: bool
 ) -> tuple[PyTree, tuple[Any, PyTree]]:
     """The history of the parameters, and the first set of chains' last kernel and positions."""
-    lanes = np.arange(starts[0].settings.num_chains, dtype=np.uint32)
+    lanes = jnp.arange(starts[0].settings.num_chains, dtype=jnp.uint32)
     models = [start.model for start in starts if start.model]
     pairs = zip(models, starts, strict=True)
     jobs = [analyse(m, len(lanes)).inputs(m, s.run.noise.fork("climb"))[0] for m, s in pairs]
@@ -133,10 +138,11 @@ def _climb(
         chains = loops.warm(
             moved, kernel, tuning, states, lanes, index * moves, clock, jnp.int32(moves)
         )
-        positions = chains[2].position
-        return chains, jax.grad(lambda p: jax.vmap(target_at(p).unchecked, -1)(positions).mean())(
-            params
-        )
+
+        def mean_log_density(params: PyTree) -> Array:
+            return jax.vmap(target_at(params).unchecked, -1)(chains[2].position).mean()
+
+        return chains, jax.grad(mean_log_density)(params)
 
     @jax.jit
     def loop(jobs: list[Any], params: PyTree, runs: list[Any]) -> Any:

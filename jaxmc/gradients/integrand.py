@@ -69,7 +69,7 @@ class Integrand:
         if second is None:
             second, dimension = trace(no_slopes, position, vector(0)), 0
         split, programs = len(first.consts), (first, second)
-        opened = [_opened(first, slice(split)), _opened(second, slice(split, None))]
+        opened = (_opened(first, slice(split)), _opened(second, slice(split, None)))
         # A callback's Python function is not part of the trace, so such code is never reused.
         calls_back = any("callback" in str(program) for program in programs)
         digest = object() if calls_back else tuple(digest_program(p, False) for p in programs)
@@ -78,7 +78,9 @@ class Integrand:
         def shaped(flat: Array) -> PyTree:
             parts = jax.lax.split(flat, [leaf.size for leaf in leaves], flat.ndim - 1)
             pairs = zip(parts, leaves, strict=True)
-            return structure.unflatten(x.reshape(flat.shape[:-1] + y.shape) for x, y in pairs)
+            return jax.tree.unflatten(
+                structure, [x.reshape(flat.shape[:-1] + y.shape) for x, y in pairs]
+            )
 
         return Integrand(*opened, dimension, digest), [*first.consts, *second.consts], shaped
 

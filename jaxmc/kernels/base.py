@@ -23,7 +23,7 @@ class State:
     """One chain. `log_density` is None for kernels that never evaluate it."""
 
     position: PyTree
-    log_density: Array | None
+    log_density: Any
 
 
 @pytree
@@ -169,7 +169,7 @@ class Composite(Kernel):
 
 def discrete_leaves(kernel: Kernel, target: Target, position: PyTree) -> dict[str, Any]:
     """The types of the discrete leaves of a position, by leaf name."""
-    found = {}
+    found: dict[str, Any] = {}
     for part in kernel.parts(target, position):
         types = part.kernel.discrete_types(part.target, part.position)
         pairs = zip(leaf_names(part.position), types, strict=True)

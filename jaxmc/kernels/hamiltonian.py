@@ -40,7 +40,11 @@ def evaluate(chart: Chart, coordinates: Array, pace: Array) -> GradientPoint:
             f"jaxmc.ensemble(). JAX said: {error}"
         ) from error
     # Any function of position makes a valid force. Zero lets a chain coast through a NaN region.
-    return GradientPoint(*parts, coordinates, jnp.where(jnp.isnan(gradient), 0, gradient), pace)
+    force, (position, log_density, log_jacobian) = (
+        jnp.where(jnp.isnan(gradient), 0, gradient),
+        parts,
+    )
+    return GradientPoint(position, log_density, log_jacobian, coordinates, force, pace)
 
 
 def fly(
@@ -56,7 +60,7 @@ def fly(
 
     Far from the posterior, exact dynamics turn the height lost into speed, and overshoot by as
     much. So while `searching` each chain scales its own steps, and on a steep slope its momentum
-    is capped and any large climb accepted. That is gradient ascent far out and ordinary HMC close in.
+    is capped and any large climb accepted: gradient ascent far out, and ordinary HMC close in.
     """
     chart = Chart(target, state.position)
     momentum = noise.normal((chart.dimension,))
@@ -91,9 +95,8 @@ def fly(
     gain = end.log_ratio(state)
     log_ratio, pace = gain - (end_kinetic - kinetic), state.pace
     if searching is not False:
-        log_ratio, pace = select(
-            searching, _search(state, is_far & (gain > top_speed**2 / 4), log_ratio), (log_ratio, 1)
-        )
+        searched = _search(state, is_far & (gain > top_speed**2 / 4), log_ratio)
+        log_ratio, pace = select(searching, searched, (log_ratio, jnp.ones_like(pace)))
 
     accepted, acceptance = jnp.log(accept_draw) < log_ratio, acceptance_probability(log_ratio)
     # Leaving the support at an ordinary speed is no failure of the integrator.

@@ -183,7 +183,11 @@ class Hmc(Kernel):
         # Beyond the longest trajectory the step size has no effect, so nothing would stop it.
         step_size = jnp.minimum(step_size, 1.5 * length if self.max_steps > 1 else jnp.inf)
 
-        learned = {"step_size": step_size, "trajectory_length": length, "metric": metric}
+        learned: dict[str, Any] = {
+            "step_size": step_size,
+            "trajectory_length": length,
+            "metric": metric,
+        }
         kernel = replace(self, **{name: learned[name] for name in self.learns})
         return kernel, (history, lengths, strictness)
 

@@ -80,7 +80,7 @@ class Reference:
                 leaves[index] = value.astype(leaves[index].dtype)
         half_chi_square = noise.exponential((2, self.centre.size)).sum(0)
         student = noise.normal(self.centre.shape) * jnp.sqrt(2 / half_chi_square)
-        chart = self.chart(target, structure.unflatten(leaves))
+        chart = self.chart(target, jax.tree.unflatten(structure, leaves))
         return chart.position(self.centre + self.scale * student)[0]
 
     def fit(self, coordinates: Array) -> "Reference":

@@ -88,11 +88,11 @@ class Tempered(Composite):
         kernels, tunings = jax.vmap(
             lambda: kernel.prepare(target, position, num_chains), axis_size=gaps
         )()
+        tuning = (tunings, jnp.zeros(gaps), jnp.zeros(()))
         if self.betas is not None:
-            return self, (tunings, jnp.zeros(gaps), jnp.zeros(()))
-        ladder = {"betas": first_ladder(self.num_levels), "offsets": jnp.zeros(gaps)}
-        prepared = replace(self, kernel=kernels, reference=reference, **ladder)
-        return prepared, (tunings, jnp.zeros(gaps), jnp.zeros(()))
+            return self, tuning
+        ladder = replace(self, betas=first_ladder(self.num_levels), offsets=jnp.zeros(gaps))
+        return replace(ladder, kernel=kernels, reference=reference), tuning
 
     def _ready(self, target: Target, position: PyTree) -> Self:
         return self.prepare(target, position, 1)[0] if self.betas is None else self
@@ -117,8 +117,9 @@ class Tempered(Composite):
 
         levels = jax.vmap(enter_level)(self.kernel, self.betas[1:])
         log_density = target(position)
-        spread = jax.vmap(lambda: (position, log_density, False), axis_size=self.num_levels)()
-        return LadderState(position, log_density, *spread[:2], levels, spread[2], jnp.int32(0))
+        spread = jax.vmap(lambda: (position, log_density), axis_size=self.num_levels)()
+        from_reference = jnp.zeros(self.num_levels, bool)
+        return LadderState(position, log_density, *spread, levels, from_reference, jnp.int32(0))
 
     def move(self, noise: Noise, target: Target, state: LadderState) -> tuple[LadderState, Info]:
         self = self._ready(target, state.position)

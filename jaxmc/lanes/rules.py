@@ -23,15 +23,15 @@ _LONG_SUM = 2048
 _SUM_GROUP = 64
 
 _ELEMENTWISE = """
-    abs add add_any and atan2 clamp complex div eq ge gt igamma igammac le lt max min mul ne nextafter or
-    pow rem select_n shift_left shift_right_arithmetic shift_right_logical sub xor
+    abs add add_any and atan2 clamp complex div eq ge gt igamma igammac le lt max min mul ne
+    nextafter or pow rem select_n shift_left shift_right_arithmetic shift_right_logical sub xor
 """
 # These name their axes from the front, so a trailing axis passes through them untouched.
 _UNAFFECTED = """
-    argmax argmin concatenate convert_element_type cumlogsumexp cummax cummin cumprod cumsum
-    erf erf_inv erfc exp expm1 imag real integer_pow is_finite lgamma log log1p logistic neg not reduce_and
-    reduce_max reduce_min reduce_or reduce_prod rev rsqrt sign split sqrt square squeeze stack
-    tanh unstack
+    argmax argmin concatenate convert_element_type cumlogsumexp cummax cummin cumprod cumsum erf
+    erf_inv erfc exp expm1 imag integer_pow is_finite lgamma log log1p logistic neg not real
+    reduce_and reduce_max reduce_min reduce_or reduce_prod rev rsqrt sign split sqrt square squeeze
+    stack tanh unstack
 """
 
 

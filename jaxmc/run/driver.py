@@ -52,8 +52,11 @@ class Driver:
         self.sink, self.commit, self.may_upgrade = sink, commit, may_upgrade
         self.run: Run | None = None
         is_watched = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
-        self._bar_options = {"disable": not (is_watched if progress is None else progress)}
-        self._bar_options |= {"delay": 0 if progress else 0.5, "leave": bool(progress)}
+        self._bar_options: dict[str, Any] = {
+            "disable": not (is_watched if progress is None else progress),
+            "delay": 0 if progress else 0.5,
+            "leave": bool(progress),
+        }
         self._began = time.monotonic()
         self._elapsed = 0.0
 
@@ -79,7 +82,7 @@ class Driver:
 
     def finish(self, run: Run) -> Run:
         self.run, leg, reserved = run, self.engine.analysis.first_leg, None
-        with tqdm(unit="step", **self._bar_options) as bar:  # type: ignore[call-overload]
+        with tqdm(unit="step", **self._bar_options) as bar:
             bar.n = int(run.iteration)
             while self._elapsed < self.goal.seconds:
                 is_warming = not run.watch.is_done

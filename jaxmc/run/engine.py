@@ -25,7 +25,7 @@ _SMALLEST_GROUP, _LARGEST_GROUP = 16, 512
 _CHUNK_BYTES = {"cpu": 2**21, "other": 2**28}
 
 
-def _count(value: Any) -> np.ndarray:
+def _count(value: Any) -> Any:
     return np.asarray(value, np.int32)
 
 

@@ -30,7 +30,8 @@ def begin(
         known = None if job.target.function is None else log_density
         return first.enter(job.target, position, None, known), log_density
 
-    return kernel, tuning, *map_chains(one, lanes)
+    states, log_densities = map_chains(one, lanes)
+    return kernel, tuning, states, log_densities
 
 
 def check(job: Job, kernel: Kernel, positions: PyTree, lanes: Array) -> tuple[Check, ...]:
@@ -88,7 +89,7 @@ def draw(
     iteration: Array,
     count: Array,
     thin: Array | None,
-    is_fresh: Array,
+    is_fresh: Array | bool,
     *,
     shapes: Shapes,
     capacity: int,

@@ -65,7 +65,7 @@ class Verdict:
     def _names(self, flags: np.ndarray, order: np.ndarray | None = None) -> str:
         found = np.flatnonzero(flags)
         found = found if order is None else found[np.argsort(order[found])]
-        shown = [self.layout.kept.name(row) for row in found[:4]]
+        shown = [self.layout.kept.name(int(row)) for row in found[:4]]
         return ", ".join(shown) + f" and {len(found) - 4} more" * (len(found) > 4)
 
     def _stats(self, wanted: str) -> Iterator[tuple[str, np.ndarray]]:
@@ -94,7 +94,8 @@ class Verdict:
         with np.errstate(all="ignore"):
             if fatal := tuple(self._fatal()):
                 return fatal
-            groups = (self._precision, self._chains, self._mixing, self._steps)
+            chains = (self._constant, self._frozen, self._duplicated, self._lost_mode)
+            groups = (self._precision, *chains, self._mixing, self._steps)
             return tuple(problem for group in groups for problem in group())
 
     def _fatal(self) -> Iterator[Problem]:
@@ -124,12 +125,10 @@ class Verdict:
             what = what if narrow.any() else f"the log density, whose rounding error is {noise:.2g}"
             mend = "Rescale the model, centre the data or drop large constants from the density."
             if dtype == np.float32:
-                mend = "Use float64: leave dtype=None outside jit, or wrap jit in jax.enable_x64(True)."
+                mend = "Use float64: leave dtype=None outside jit, or use jax.enable_x64(True)."
             yield Problem("precision", f"{dtype} is too coarse for {what}. {mend}")
 
-    def _chains(self) -> Iterator[Problem]:
-        total, num_steps = self.total, self.total.count * self.settings.thin
-        is_still = total.deviance == 0
+    def _constant(self) -> Iterator[Problem]:
         is_constant = (self.mixing.variance == 0)[: self.size]
         spans = [span for span in self.layout.kept.spans if span.stop > span.start]
         whole = np.zeros(self.size, bool)
@@ -142,48 +141,55 @@ class Verdict:
                 "so R-hat and ESS are undefined. Unless that is meant, try a smaller step, and "
                 "check that the kernel returns its new value.",
             )
-        positions = rows(self.run.states.position)
-        is_continuous = any(x.dtype.kind == "f" for x in jax.tree.leaves(self.run.states.position))
-        frozen = is_still.all(0) & is_continuous & (self.layout.has_density or self.is_real.any())
+
+    def _frozen(self) -> Iterator[Problem]:
+        num_steps = self.total.count * self.settings.thin
+        can_tell = self._is_continuous and (self.layout.has_density or self.is_real.any())
+        frozen = (self.total.deviance == 0).all(0) & can_tell
         for _, acceptance in self._stats("acceptance"):
             frozen = frozen | ((acceptance == 0) & (acceptance.mean() * num_steps > 20))
-        if frozen.any() and (
-            num_steps >= _LEAST_STEPS_TO_FREEZE or frozen.mean() < 0.1 < num_steps / 200
-        ):
+        # In a short run a healthy chain may stay put by chance, but hardly while most others move.
+        is_telling = num_steps >= _LEAST_STEPS_TO_FREEZE or (
+            num_steps >= 50 and frozen.mean() < 0.1
+        )
+        if frozen.any() and is_telling:
             yield Problem(
                 "frozen_chains",
-                f"{frozen.sum()} of {frozen.size} chains never moved: {_listed(np.flatnonzero(frozen), 20)}. "
-                "Start them elsewhere, or use a smaller step or a kernel that tunes itself.",
+                f"{frozen.sum()} of {frozen.size} chains never moved: "
+                f"{_listed(np.flatnonzero(frozen), 20)}. Start them elsewhere, or use a smaller "
+                "step or a kernel that tunes itself.",
             )
-        moving = np.flatnonzero(~is_still.all(0)) if is_continuous and total.count > 1 else []
-        firsts: dict[bytes, int] = {}
-        marks = np.ascontiguousarray(
-            np.concatenate([positions, total.mean, total.deviance])[:, moving].T
-        )
-        copies = [
-            c
-            for c, mark in zip(moving, marks, strict=True)
-            if firsts.setdefault(mark.tobytes(), c) != c
-        ]
-        if copies:
+
+    @property
+    def _is_continuous(self) -> bool:
+        return any(leaf.dtype.kind == "f" for leaf in jax.tree.leaves(self.run.states.position))
+
+    def _duplicated(self) -> Iterator[Problem]:
+        total = self.total
+        moving = np.flatnonzero(total.deviance.any(0) & self._is_continuous)
+        marks = np.concatenate([rows(self.run.states.position), total.mean, total.deviance])
+        marks = np.ascontiguousarray(marks[:, moving].T).view(f"V{marks.itemsize * len(marks)}")
+        if (copies := np.delete(moving, np.unique(marks, return_index=True)[1])).size:
             yield Problem(
                 "duplicated_chains",
-                f"{len(copies)} chains are copies of others ({_listed(copies, 20)}), so every ESS is "
-                "too high. Draw all random numbers from the key that your function is given.",
+                f"{copies.size} chains are copies of others ({_listed(copies, 20)}), so every ESS "
+                "is too high. Draw all random numbers from the key that your function is given.",
             )
+
+    def _lost_mode(self) -> Iterator[Problem]:
         # A chain or two may stall anywhere; a tenth of them stalling marks a mode.
-        if (lost := np.flatnonzero(self.run.watch.lost_to_mode)).size > 0.1 * frozen.size:
+        if (lost := self.run.watch.lost_to_mode).mean() > 0.1:
             yield Problem(
                 "lost_mode",
-                f"Chains {_listed(lost)} settled in another, lower mode and were restarted during "
-                "warm-up. If it may hold real mass, use kernel=jaxmc.tempered(jaxmc.hmc()).",
+                f"Chains {_listed(np.flatnonzero(lost))} settled in another, lower mode and were "
+                "restarted during warm-up. If it may hold real mass, use "
+                "kernel=jaxmc.tempered(jaxmc.hmc()).",
             )
 
     def _mixing(self) -> Iterator[Problem]:
         mixing = self.mixing
-        overflowed = ~np.isfinite(mixing.variance) & (
-            self.total.count * self.settings.num_chains > 1
-        )
+        has_spread = self.total.count * self.settings.num_chains > 1
+        overflowed = ~np.isfinite(mixing.variance) & has_spread
         if (runaway := overflowed | mixing.spreads_out()).any():
             yield Problem(
                 "improper",
@@ -195,9 +201,14 @@ class Verdict:
         if (drifts := mixing.drifts()).any():
             yield Problem(
                 "drift",
-                f"The chains are still drifting in {self._names(drifts)}. Raise num_warmup or start "
-                "nearer the posterior. If it never ends, the posterior may be improper.",
+                f"The chains are still drifting in {self._names(drifts)}. Raise num_warmup or "
+                "start nearer the posterior. If it never ends, the posterior may be improper.",
             )
+        yield from self._disagreement()
+        yield from self._effective_draws()
+
+    def _disagreement(self) -> Iterator[Problem]:
+        mixing = self.mixing
         disagrees, rhat = mixing.disagrees(), mixing.rhat()
         if self.draws is not None:
             ranked = self._from_draws(diagnostics.rhat)
@@ -213,6 +224,8 @@ class Verdict:
                 "posterior is improper or unidentified, or has separated modes, whose weights "
                 "need kernel=jaxmc.tempered(jaxmc.hmc()).",
             )
+
+    def _effective_draws(self) -> Iterator[Problem]:
         ess = self.ess()
         if (few := ~(self.ess(optimistic=True) >= LEAST_ESS)).any():
             yield Problem(
@@ -221,11 +234,11 @@ class Verdict:
                 f"{self._names(few, ess)}; {LEAST_ESS} are needed to trust a summary. Raise "
                 "num_draws or num_chains, or go on with jaxmc.resume.",
             )
-        elif (heavy := mixing.has_heavy_tails()[: self.size] & self.is_real).any():
+        elif (heavy := self.mixing.has_heavy_tails()[: self.size] & self.is_real).any():
             yield Problem(
                 "heavy_tails",
-                f"A few far excursions dominate the spread of {self._names(heavy)}, so its mean, sd "
-                "and outer quantiles are unreliable and may not exist. Use the median, a "
+                f"A few far excursions dominate the spread of {self._names(heavy)}, so its mean, "
+                "sd and outer quantiles are unreliable and may not exist. Use the median, a "
                 "lighter-tailed prior, or a transform of the variable.",
             )
 
@@ -234,16 +247,16 @@ class Verdict:
             if rate.mean() > _MOST_DIVERGENT:
                 yield Problem(
                     "divergences",
-                    f"{rate.mean():.2%} of trajectories{block} diverged, so part of the posterior is "
-                    f"too sharply curved to be reached.{self._sharpest(rate)} Write hierarchical "
-                    "parts non-centred, or try jaxmc.hmc(target_acceptance=0.99).",
+                    f"{rate.mean():.2%} of trajectories{block} diverged, so part of the posterior "
+                    f"is too sharply curved to be reached.{self._sharpest(rate)} Write "
+                    "hierarchical parts non-centred, or try jaxmc.hmc(target_acceptance=0.99).",
                 )
         for block, rate in self._stats("nan_proposal"):
             if rate.mean() > _MOST_NAN:
                 yield Problem(
                     "nan_proposals",
-                    f"{rate.mean():.0%} of proposals{block} gave NaN and were rejected, which is right "
-                    "only if the density is zero there. Declare the limits of "
+                    f"{rate.mean():.0%} of proposals{block} gave NaN and were rejected, which is "
+                    "right only if the density is zero there. Declare the limits of "
                     f"{_listed(leaf_names(self.run.states.position), 4)} in constraints=.",
                 )
         for _, rate in self._stats("round_trips"):
@@ -251,9 +264,9 @@ class Verdict:
             if trips < _LEAST_ROUND_TRIPS_PER_CHAIN:
                 yield Problem(
                     "few_round_trips",
-                    f"Each chain made {trips:.1f} round trips between reference and target, too few "
-                    "to trust the weights of modes or the evidence. Raise num_draws or num_levels, "
-                    "or give a reference closer to the posterior.",
+                    f"Each chain made {trips:.1f} round trips between reference and target, too "
+                    "few to trust the weights of modes or the evidence. Raise num_draws or "
+                    "num_levels, or give a reference closer to the posterior.",
                 )
 
     def _sharpest(self, rate: np.ndarray) -> str:

@@ -85,9 +85,8 @@ def compile_soon(
     key = (fn, signature(args), digest, settings, *fixed.values())
     if key not in _compiled:
         # Every process needs the whole of every output, to make the same decisions.
-        options: dict[str, Any] = (
-            {"out_shardings": NamedSharding(mesh, PartitionSpec())} if mesh else {}
-        )
+        whole = mesh and NamedSharding(mesh, PartitionSpec())
+        options: dict[str, Any] = {"in_shardings": whole, "out_shardings": whole} if mesh else {}
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), args)
         # Only compiling moves to another thread. Tracing runs the user's code, which may use
         # global state, as NumPyro's handlers do.

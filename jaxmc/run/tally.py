@@ -88,7 +88,7 @@ def stored_stats(stats: dict[str, Any], rank: int = 0) -> dict[str, Any]:
 
 @pytree
 class Segment:
-    """Sums since the segment began, shaped (number, chain). This is what the compiled loop holds."""
+    """Sums since the segment began, shaped (number, chain): what the compiled loop holds."""
 
     origin: Any
     sums: Any

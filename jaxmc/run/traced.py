@@ -1,11 +1,11 @@
 """A whole run as one pure function, for use under `jit` and `vmap`."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
@@ -93,11 +93,13 @@ def _warm_up(
     restarts_strays = tuning is not None or settings.team > 1
 
     def next_stage(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        stage, iteration, watch, *chains = carry
+        stage, iteration, watch, kernel, tuning, states = carry
         stop = warmup.stage_ends(settings, watch)[stage]
         clock = Clock(watch.step, warmup.round_length(settings, watch))
         count = stop - watch.step
-        kernel, tuning, states = loops.warm(job, *chains, lanes, iteration, clock, count)
+        kernel, tuning, states = loops.warm(
+            job, kernel, tuning, states, lanes, iteration, clock, count
+        )
         watch, states = warmup.end_stage(
             stage, settings, replace(watch, step=stop), states, restarts_strays
         )
@@ -126,28 +128,19 @@ def _draw(
     length = -(-num_draws // num_chunks)
     thin = jnp.int32(settings.thin) if settings.thin > 1 else None
     blank = Segment.empty(layout, settings.num_chains)
-    options = {"shapes": layout.per_draw, "capacity": length if settings.stores_draws else 0}
+    capacity = length if settings.stores_draws else 0
+    draw = partial(loops.draw, job, kernel, shapes=layout.per_draw, capacity=capacity)
 
     def chunk(carry: tuple[Any, Moments, Moments], first: Array) -> tuple[Any, PyTree]:
         states, total, early = carry
-        count = jnp.clip(num_draws - first, 0, length)
-        position = (
-            lanes,
-            iteration + first * settings.thin,
-            count * is_valid,
-            thin,
-            jnp.bool_(True),
-        )
-        states, segment, stored = loops.draw(job, kernel, states, blank, *position, **options)
+        count, start = jnp.clip(num_draws - first, 0, length), iteration + first * settings.thin
+        states, segment, stored = draw(states, blank, lanes, start, count * is_valid, thin, True)
         total = total.merge(Moments.of(segment, count))
-        return (
-            states,
-            total,
-            select(first + length <= num_draws // 2 + length // 2, total, early),
-        ), stored
+        is_early = first < num_chunks // 2 * length
+        return (states, total, select(is_early, total, early)), stored
 
     nothing = Moments.of(jax.tree.map(jnp.asarray, blank), jnp.int32(0))
-    firsts = np.arange(num_chunks, dtype=np.int32) * length
+    firsts = jnp.arange(num_chunks, dtype=jnp.int32) * length
     (states, total, early), stored = lax.scan(chunk, (states, nothing, nothing), firsts)
 
     def join(chunks: Array) -> Array:

@@ -50,7 +50,7 @@ class History:
             return jax.lax.dynamic_update_index_in_dim(ring, snapshot, slot, 1)
 
         rings = jax.tree.map(put, (self.positions, self.gradients), (positions, gradients))
-        return History(*rings, self.taken + 1)
+        return History(rings[0], rings[1], self.taken + 1)
 
     def sample(self, metric: Metric, pivot: Array, clock: Clock) -> Sample:
         """The latest third of the round so far. `pivot` is any point that is no outlier."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -35,7 +36,8 @@ class Diagonal(Metric):
     def color(self, white: Array) -> Array:
         return self.scale * white
 
-    pull = color
+    def pull(self, gradient: Array) -> Array:
+        return self.scale * gradient
 
     def whiten(self, step: Array) -> Array:
         return step / self.scale
@@ -109,7 +111,7 @@ def from_covariance(covariance: Any) -> Metric:
 
 
 def require_dimension(metric: Metric, dimension: int, label: str) -> None:
-    shape = jnp.shape(metric.factor if isinstance(metric, Dense) else metric.scale)  # type: ignore[attr-defined]
+    shape = jnp.shape(jax.tree.leaves(metric)[0])
     if shape[:1] not in ((), (dimension,)):
         raise ValueError(
             f"The kernel's metric is for {shape[0]} unconstrained numbers, but {label} has "

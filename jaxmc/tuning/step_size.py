@@ -29,7 +29,7 @@ def rejection_surplus(rejections: Array, weights: Array, goal: Array) -> Array:
 
 
 def tighten(strictness: Array, failed: Array, clock: Clock) -> Array:
-    """Lower the rejection goal, by a factor exp(-strictness), until failed trajectories are rare."""
+    """Lower the rejection goal, by a factor exp(-strictness), until failures are rare."""
     change = jnp.minimum(25 * failed.mean(), 0.4) - 0.03
     return jnp.clip((strictness + change) * (clock.fraction > 0.5), 0, _MOST_STRICTNESS).astype(
         strictness.dtype
