@@ -139,7 +139,9 @@ exact_a = jaxmc.conditional(lambda p: dist.Normal(1 + 0.8 * (p["b"] + 1), 0.6))
 
 
 @pytest.mark.parametrize(
-    "inner", [walk, jaxmc.gibbs({"a": exact_a, "b": walk})], ids=["walk", "sweep"]
+    "inner",
+    [walk, jaxmc.gibbs({"a": exact_a, "b": walk}), jaxmc.slice_sampler()],
+    ids=["walk", "sweep", "slice"],
 )
 def test_tempered_between_gaussians(key, inner):
     kernel = jaxmc.tempered(inner, dict.fromkeys("ab", dist.Normal(0.0, 2.0)), num_levels=4)
