@@ -79,7 +79,7 @@ def as_block(value: Any, target: Target, position: PyTree) -> PyTree:
         parts = ravel_pytree([position[name] for name in names])[1](value.astype(default_float()))
         value = dict(zip(names, parts, strict=True))
     value = jax.tree.map(jnp.asarray, as_arrays(value, "value"))
-    if jax.tree.structure(value) != jax.tree.structure(position):
+    if len({jax.tree.structure(tree) for tree in (value, position)}) > 1:
         raise ValueError(
             f"The new value for {target.label} holds {quoted(leaf_names(value))}, but the block "
             f"is {quoted(leaf_names(position))}. Return exactly the block's variables."

@@ -108,7 +108,7 @@ class Gibbs(Composite):
     ) -> SweepState:
         if previous is None:
             members = self._members(target, position)
-            blocks = tuple(kernel.enter(*rest, None, log_density) for kernel, *rest in members)
+            blocks = tuple(m.kernel.enter(m.target, m.position, None, log_density) for m in members)
         else:
             blocks = previous.blocks
         if not self._ends_with_density(blocks):
@@ -142,7 +142,8 @@ class Gibbs(Composite):
 
     def prepare(self, target: Target, position: PyTree, num_chains: int) -> tuple[Self, Any]:
         members = self._members(target, position)
-        kernels, tunings = zip(*(k.prepare(*rest, num_chains) for k, *rest in members), strict=True)
+        prepared = [m.kernel.prepare(m.target, m.position, num_chains) for m in members]
+        kernels, tunings = zip(*prepared, strict=True)
         return replace(self, kernels=kernels), tunings if jax.tree.leaves(tunings) else None
 
     def tune(self, tuning: Any, feedback: Any, clock: Clock) -> tuple[Self, Any]:

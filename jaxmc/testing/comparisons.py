@@ -77,7 +77,7 @@ def _scores(table: np.ndarray) -> np.ndarray:
 def _undefined(names: Sequence[str], found: np.ndarray, exact: np.ndarray) -> dict[str, float]:
     """A NaN where exact draws have none is a fault however rare it is."""
     has_nan = [np.isnan(table).reshape(-1, len(names)).any(0) for table in (found, exact)]
-    return {f"{names[i]} is NaN": 0.0 for i in np.flatnonzero(has_nan[0] & ~has_nan[1])}
+    return {f"{name} is NaN": 0.0 for name in itertools.compress(names, has_nan[0] & ~has_nan[1])}
 
 
 def _with_spreads(names: Sequence[str]) -> list[str]:
