@@ -139,12 +139,12 @@ def _target(model: Model, fixes_integers: bool) -> Target:
 def _analyse(model: Model, num_chains: int | None, multiple: int, fixes: bool) -> Analysis:
     target, noise = _target(model, fixes), Noise.placeholder()
     example = model.start.example(target)
+    if not sum(np.size(leaf) for leaf in jax.tree.leaves(example)):
+        raise ValueError("init holds no numbers. Give a start for each variable.")
     default = None if model.kernel else default_kernel(target, example)
     kernel = cast(model.kernel or default)
     position = typed_position(kernel, target, example)
     target.validate(position)
-    if not sum(np.size(leaf) for leaf in jax.tree.leaves(position)):
-        raise ValueError("init holds no numbers. Give a start for each variable.")
     position = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), position)
     discrete = discrete_leaves(kernel, target, position)
     job = Job(target, noise, Opaque(model.keep), tuple(n in discrete for n in leaf_names(position)))

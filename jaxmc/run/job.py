@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxmc.kernels.base import Kernel
@@ -110,4 +109,4 @@ class Run:
     goal: Any
     rounding: Any
     checks: tuple[Any, ...]
-    identity: dict[str, np.ndarray]
+    identity: dict[str, Any]

@@ -1,6 +1,7 @@
 """Read and validate the options of `sample` and `resume`."""
 
 import contextlib
+import inspect
 import math
 import os
 from collections.abc import Sequence
@@ -33,7 +34,22 @@ def read_model(
         raise ValueError(f'keep must be a function of the position or "moments", not {keep!r}.')
     kernel = None if kernel is None else as_kernel(kernel, "kernel")
     target = Target(log_density, data, constraints)
+    if log_density is not None:
+        _require_signature(log_density, data is not None)
     return Model(target, as_start(init), kernel, keep if callable(keep) else None)
+
+
+def _require_signature(log_density: Any, has_data: bool) -> None:
+    try:
+        inspect.signature(log_density, follow_wrapped=False).bind(*[None] * (1 + has_data))
+    except ValueError:
+        return  # Some compiled functions do not tell their signature.
+    except TypeError as error:
+        call = "log_density(position, data)" if has_data else "log_density(position)"
+        raise TypeError(
+            f"log_density cannot be called as {call}: {error}. All variables come in its first "
+            "argument, and it takes a second exactly when data= is given."
+        ) from None
 
 
 def read_key(key: Any) -> Noise:

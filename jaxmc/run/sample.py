@@ -183,7 +183,8 @@ def _model_for(result: Result, *given: Any) -> Model:
         run = on_host(result.run)
         known = (None, take(run.states.position, (..., 0)), run.kernel, None, None, None)
     log_density, *rest = (b if a is None else a for a, b in zip(given, known, strict=True))
-    if log_density is None and result.layout.has_density:
+    had_density = result.layout.has_density or "witness" in result.run.identity
+    if log_density is None and had_density:
         raise ValueError(
             "This result does not hold its model. Pass it again, as in "
             "jaxmc.resume(result, log_density, data=data, constraints=constraints, num_draws=1000)."

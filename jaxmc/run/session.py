@@ -137,7 +137,7 @@ class Session:
             driver = self._new_driver(analysis, settings, goal, None, may_upgrade)
             driver.engine.compile_ahead(run is None, settings.num_warmup > 0)
             if run is None:
-                run = driver.start(identity)
+                run = _with_witness(driver.engine, driver.start(identity))
                 if self._store:
                     self._store.create(run, settings, analysis.layout, None)
             else:
@@ -202,12 +202,21 @@ def _require_same_call(
         )
 
 
+def _with_witness(engine: Engine, run: Run) -> Run:
+    """Note the log densities at the start, if the kernel keeps none to recognise the model by."""
+    if run.states.log_density is not None or engine.job.target.function is None:
+        return run
+    witness = (run.states.position, engine.begin()[3])
+    return replace(run, identity={**run.identity, "witness": witness})
+
+
 def _require_same_density(engine: Engine, run: Run, identity: dict[str, Any], where: str) -> None:
     """Where the hashes of the code cannot vouch for the model, compare its values instead."""
-    cached = run.states.log_density
-    if cached is None or np.array_equal(run.identity.get("code", ()), identity["code"]):
+    positions, known = run.identity.get("witness", (run.states.position, run.states.log_density))
+    if known is None or np.array_equal(run.identity.get("code", ()), identity["code"]):
         return
-    if not np.allclose(engine.log_densities(run.states.position), cached, rtol=1e-5, atol=0.02):
+    positions = jax.tree.structure(run.states.position).unflatten(jax.tree.leaves(positions))
+    if not np.allclose(engine.log_densities(positions), known, rtol=1e-5, atol=0.02):
         raise ValueError(f"{where} was made with a different log_density or data. Pass the same.")
 
 
