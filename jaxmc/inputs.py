@@ -151,7 +151,7 @@ def cast(tree: PyTree) -> PyTree:
         widest = np.float64 if jnp.issubdtype(array.dtype, jnp.floating) else array.dtype
         if array.dtype.kind in "iu" if isinstance(array.dtype, np.dtype) else False:
             widest = array.dtype if array.dtype == np.uint32 else np.int64
-        dtype = jax.dtypes.canonicalize_dtype(widest, allow_extended_dtype=True)
+        dtype: Any = jax.dtypes.canonicalize_dtype(widest, allow_extended_dtype=True)
         with np.errstate(over="ignore"):
             return array if array.dtype == dtype else array.astype(dtype)
 

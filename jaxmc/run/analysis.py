@@ -66,7 +66,7 @@ def analyse(model: Model, num_chains: int | None, multiple: int = 1) -> Analysis
     """The model's analysis, reused if nothing that it depends on has changed."""
     arguments = (model.target, model.start, model.kernel)
     options = (Opaque(model.keep), num_chains, multiple, jax.config.jax_enable_x64)
-    fixed = jax.tree.structure(fix_integers(model.target.data))
+    fixed: Any = jax.tree.structure(fix_integers(model.target.data))
     keys = {False: (signature(arguments), options), True: (signature(arguments), options, fixed)}
     for known in map(_known.get, keys.values()):
         if known and known.reach and known.reach.matches(_reach(model)):
@@ -115,7 +115,7 @@ def signature(tree: PyTree) -> tuple[Any, ...]:
 
 def _reach(model: Model) -> Snapshot:
     fixed = [model.target.function, model.keep]
-    pending = [jax.tree.structure((model.target.data, model.start, model.kernel))]
+    pending: list[Any] = [jax.tree.structure((model.target.data, model.start, model.kernel))]
     while pending:
         node = pending.pop()
         pending += node.children()

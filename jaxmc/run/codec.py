@@ -35,10 +35,11 @@ def encode(node: Any, arrays: list[np.ndarray]) -> Any:
 
     if isinstance(node, jax.ShapeDtypeStruct):
         return {"shape": list(node.shape), "dtype": node.dtype.name}
+    if is_key(node):
+        return {**encode(jax.random.key_data(node), arrays), "key": str(jax.random.key_impl(node))}
     if isinstance(node, np.ndarray | np.generic | jax.Array):
-        arrays.append(np.asarray(jax.random.key_data(node) if is_key(node) else node))
-        impl = {"key": str(jax.random.key_impl(node))} if is_key(node) else {}
-        return {"array": len(arrays) - 1, **impl}
+        arrays.append(np.asarray(node))
+        return {"array": len(arrays) - 1}
     if node is None or isinstance(node, bool | int | float | str):
         return node
     if _is_ours(type(node)):
@@ -53,7 +54,7 @@ def encode(node: Any, arrays: list[np.ndarray]) -> Any:
         return {kind: each(keys), "values": each(node.values())}
     if type(node) in (list, tuple):
         return {type(node).__name__: each(node)}
-    if jax.tree.structure(node).node_data() is None:
+    if jax.tree_util.all_leaves([node]):
         return {"not_stored": isinstance(node, Opaque)}
     # The user's own containers come back as plain ones that hold their leaves in the same order.
     children = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)

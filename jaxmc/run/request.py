@@ -84,7 +84,7 @@ def read_devices(devices: Any) -> Mesh | None:
             raise ValueError(
                 f'devices must be "all", a list, or from 1 to {len(available)}: {devices!r}.'
             )
-        devices = available if devices == "all" else available[:devices]
+        devices = available if isinstance(devices, str) else available[:devices]
     listed = list(devices) if isinstance(devices, Sequence | np.ndarray) else [devices]
     if not listed or not all(isinstance(device, jax.Device) for device in listed):
         raise TypeError(f"devices must be a list such as jax.devices(), not {devices!r}.")

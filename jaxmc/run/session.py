@@ -215,7 +215,9 @@ def _require_same_density(engine: Engine, run: Run, identity: dict[str, Any], wh
     positions, known = run.identity.get("witness", (run.states.position, run.states.log_density))
     if known is None or np.array_equal(run.identity.get("code", ()), identity["code"]):
         return
-    positions = jax.tree.structure(run.states.position).unflatten(jax.tree.leaves(positions))
+    positions = jax.tree.unflatten(
+        jax.tree.structure(run.states.position), jax.tree.leaves(positions)
+    )
     if not np.allclose(engine.log_densities(positions), known, rtol=1e-5, atol=0.02):
         raise ValueError(f"{where} was made with a different log_density or data. Pass the same.")
 

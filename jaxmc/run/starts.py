@@ -173,7 +173,8 @@ class Around(Start):
 def as_start(init: Any) -> Start:
     if isinstance(init, Start):
         return init
-    if callable(init) and not jax.tree.structure(init).num_nodes > 1:
+    # A callable that holds arrays, such as an Equinox module, is a position.
+    if callable(init) and (jax.tree_util.all_leaves([init]) or not jax.tree.leaves(init)):
         return Drawn(init)
     return Around(as_position(init))
 
