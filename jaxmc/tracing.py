@@ -18,6 +18,15 @@ def trace(fn: Callable[..., Any], *examples: PyTree, **options: Any) -> Any:
     return jax.make_jaxpr(lambda *args: fn(*args), **options)(*examples)
 
 
+def own_constants(program: Any) -> list[Any]:
+    """The program's constants, with NumPy arrays copied.
+
+    JAX converts a closed-over NumPy array once and reuses the result for as long as anything
+    holds it, even after the precision has changed. So nothing that is kept may hold the original.
+    """
+    return [np.array(value) if isinstance(value, np.ndarray) else value for value in program.consts]
+
+
 def open_closure(fn: Callable[[], Any]) -> tuple[Callable[[list[Any]], Any], list[Any]]:
     """Split `fn` into `(opened, closed_over)` with `opened(closed_over) == fn()`."""
     program, shapes = trace(fn, return_shape=True)
@@ -26,7 +35,7 @@ def open_closure(fn: Callable[[], Any]) -> tuple[Callable[[list[Any]], Any], lis
     def opened(closed_over: list[Any]) -> Any:
         return jax.tree.unflatten(structure, jax.core.eval_jaxpr(program.jaxpr, closed_over))
 
-    return opened, list(program.consts)
+    return opened, own_constants(program)
 
 
 def concrete(value: Any) -> Any:

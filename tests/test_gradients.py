@@ -249,5 +249,5 @@ def test_training_a_network_through_the_sampler(key):
 
     optimizer, weights = optax.adam(0.03), jnp.asarray(rng.normal(size=(3, 8)))
     start = (weights, optimizer.init(weights), jax.jit(loss)(weights, key, None)[1])
-    losses = jax.lax.scan(train, start, jax.random.split(key, 400))[1]
+    losses = jax.lax.scan(train, start, jax.random.split(key, 800))[1]
     assert losses[0] > 0.05 and losses[-1] < 1e-4

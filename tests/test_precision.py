@@ -84,6 +84,7 @@ def test_closed_over_arrays_keep_their_precision(key, was_traced):
     result = jaxmc.sample(key, log_density, 1e4, kernel=WALK)
     assert_moments(result.draws, readings.mean(), 1e-3 / 3)
     assert jitted(1e4).dtype == np.float32
+    assert jax.jit(lambda x: x * readings)(1.0).dtype == np.float32
 
 
 def test_rounding_of_closed_over_arrays_is_noticed(key):
@@ -94,3 +95,8 @@ def test_rounding_of_closed_over_arrays_is_noticed(key):
 
     result = jaxmc.sample(key, log_density, 0, kernel=WALK)
     assert_moments(result.draws, times.mean() - 1.7e9, 3 / np.sqrt(20))
+
+
+def test_a_kept_value_that_is_constant_up_to_rounding_is_no_problem(key):
+    options = {"constraints": jaxmc.simplex, "keep": lambda x: jnp.cumsum(x), "kernel": WALK}
+    assert not jaxmc.sample(key, lambda x: jnp.log(x).sum(), np.full(3, 1 / 3), **options).problems

@@ -21,11 +21,12 @@ def assert_evidence(result, expected):
     "dimension", [1, pytest.param(5, marks=slow), pytest.param(20, marks=slow)]
 )
 def test_weights_of_separated_modes(key, dimension):
-    centre = 10 / np.sqrt(dimension)
+    # Tempering finds a mode at a rate set by its volume, here at least 1/32 of the other's.
+    centre, width = 10 / np.sqrt(dimension), 0.5 ** min(5 / dimension, 1)
 
     def log_density(x):
         wide = stats.norm.logpdf(x, -centre, 1).sum() + np.log(0.2)
-        return jnp.logaddexp(wide, stats.norm.logpdf(x, centre, 0.5).sum() + np.log(0.8))
+        return jnp.logaddexp(wide, stats.norm.logpdf(x, centre, width).sum() + np.log(0.8))
 
     kernel = jaxmc.tempered(jaxmc.hmc(), dist.Normal(0, 2 * centre))
     result = jaxmc.sample(key, log_density, np.full(dimension, -centre), kernel=kernel)

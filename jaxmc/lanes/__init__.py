@@ -7,6 +7,7 @@ transpose. Operations without such a rule go through `jax.vmap`, so the result i
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,20 +16,23 @@ import jax.numpy as jnp
 from jaxmc.lanes.interpreter import Interpreter
 from jaxmc.lanes.values import CHAIN_AXIS, Value, materialise
 from jaxmc.pytrees import PyTree
-from jaxmc.tracing import trace
+from jaxmc.tracing import own_constants, trace
 
 __all__ = ["CHAIN_AXIS", "chains_first", "chains_last", "map_chains", "materialise", "one_chain"]
 
 
 def map_chains(fn: Callable[..., Any], *args: PyTree) -> Any:
     """`jax.vmap(fn, -1, -1, axis_name=CHAIN_AXIS)(*args)`. Shared values go in `fn`'s closure."""
-    if jax.default_backend() != "cpu":
-        return jax.vmap(fn, -1, -1, axis_name=CHAIN_AXIS)(*args)
     leaves = jax.tree.leaves(args)
     size = leaves[0].shape[-1]
     program, shapes = trace(fn, *one_chain(args), axis_env=[(CHAIN_AXIS, size)], return_shape=True)
-    outputs = Interpreter(size).run(program, [Value(leaf, True) for leaf in leaves])
-    return jax.tree.unflatten(jax.tree.structure(shapes), [out.spread(size) for out in outputs])
+    if jax.default_backend() == "cpu":
+        values = Interpreter(size).run(program, [Value(leaf, True) for leaf in leaves])
+        outputs = [value.spread(size) for value in values]
+    else:
+        replay = partial(jax.core.eval_jaxpr, program.jaxpr, own_constants(program))
+        outputs = jax.vmap(replay, -1, -1, axis_name=CHAIN_AXIS)(*leaves)
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
 def one_chain(tree: PyTree) -> PyTree:

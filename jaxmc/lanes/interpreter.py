@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jaxmc.lanes.rules import RULES
 from jaxmc.lanes.values import CHAIN_AXIS, Value
-from jaxmc.tracing import reached_outputs
+from jaxmc.tracing import own_constants, reached_outputs
 
 Program = Any  # A jaxpr with its constants; the class differs between JAX versions.
 
@@ -27,13 +27,13 @@ class Interpreter:
     def run(self, program: Program, args: Sequence[Value]) -> list[Value]:
         jaxpr = program.jaxpr
         known = dict(zip(jaxpr.invars, args, strict=True))
-        for variable, constant in zip(jaxpr.constvars, program.consts, strict=True):
+        for variable, constant in zip(jaxpr.constvars, own_constants(program), strict=True):
             known[variable] = Value(constant, False)
 
         def read(atom: Any) -> Value:
             aval = atom.aval
             if isinstance(atom, Literal):
-                return Value(np.asarray(atom.val, aval.dtype), False)
+                return Value(np.array(atom.val, aval.dtype), False)
             return known[atom]
 
         for eqn in jaxpr.eqns:

@@ -1,5 +1,6 @@
 """Drive a run from the host, in legs short enough to show progress, save, and stop between."""
 
+import gc
 import sys
 import time
 from collections.abc import Callable
@@ -16,7 +17,6 @@ from jaxmc.run.engine import Engine
 from jaxmc.run.goal import Goal
 from jaxmc.run.job import Run
 from jaxmc.run.problems import Verdict
-from jaxmc.run.programs import drop_constants
 from jaxmc.run.starts import bad_start
 from jaxmc.run.tally import Tally
 from jaxmc.variables import describe
@@ -185,7 +185,8 @@ class Driver:
         positions = run.states.position
         noise = self.engine.inspector.rounding_noise(positions)
         if self.may_upgrade and (
-            noise > rounding.MOST_NOISE or rounding.is_too_narrow(self.engine.job, positions)
+            noise > rounding.MOST_NOISE
+            or rounding.is_too_narrow(positions, self.engine.job.discrete)
         ):
             self._upgrade()
         return replace(run, rounding=np.asarray(noise))
@@ -217,5 +218,5 @@ class Driver:
         if self.engine.analysis.closes_over_arrays:
             # JAX's caches may hold float32 copies of those arrays, and would hand them out again.
             jax.clear_caches()
-            drop_constants()
+            gc.collect()
         raise NeedsFloat64

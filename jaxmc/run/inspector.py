@@ -1,7 +1,8 @@
 """Look at a run in float64: check the user's code, and measure float32's rounding."""
 
 import contextlib
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import cached_property
 from typing import Any
@@ -19,6 +20,16 @@ from jaxmc.run.job import Job, Model, Settings
 from jaxmc.run.programs import compile_soon, precision
 
 _CHECKED_CHAINS = 128
+
+
+@contextlib.contextmanager
+def _isolated() -> Iterator[None]:
+    """Free dead traces before and after, or JAX would reuse their constants in the wrong type."""
+    gc.collect()
+    try:
+        yield
+    finally:
+        gc.collect()
 
 
 class Inspector:
@@ -39,9 +50,9 @@ class Inspector:
 
     def _compile_in_float64(self, fn: Callable[..., Any], args: Callable[[], Any]) -> Any:
         """None if the model cannot be traced in float64, as when it fixes float32 somewhere."""
-        options = {"is_brief": True, "is_isolated": self.analysis.closes_over_arrays}
+        tracing = _isolated if self.analysis.closes_over_arrays else contextlib.nullcontext
         with precision(True), contextlib.suppress(TypeError, ValueError):
-            return compile_soon(fn, args(), self.analysis.digest, None, **options)
+            return compile_soon(fn, args(), self.analysis.digest, is_brief=True, tracing=tracing)
         return None
 
     def _inputs(self) -> tuple[Any, ...]:

@@ -93,9 +93,13 @@ class Mixing:
         gaps = np.abs(means - np.median(means, 1, keepdims=True))
         spreads = np.sqrt(self.total.deviance / self.total.count)
         typical = np.median(spreads, 1, keepdims=True)
-        # A chain that is merely on a long excursion has a wide spread of its own.
-        reach = 3 * np.maximum(typical, spreads) + 12 * np.median(gaps, 1, keepdims=True)
-        return (gaps > reach) & (typical > 0)
+        usual_gap = np.median(gaps, 1, keepdims=True)
+        # A chain that is merely on a long excursion has a wide spread of its own. So has one that
+        # found another mode part way, but its gap is then beyond anything that the others show.
+        reach = np.minimum(
+            3 * np.maximum(typical, spreads) + 12 * usual_gap, typical + 40 * usual_gap
+        )
+        return (gaps > reach) & (typical > 0) & (usual_gap > 0)
 
     def _changes(self, before: np.ndarray, after: np.ndarray, least: np.ndarray) -> np.ndarray:
         change = self._by_team(after - before)

@@ -117,6 +117,8 @@ class Verdict:
         dtype = np.dtype(self.settings.dtype)
         mean, sd = (values[: self.size] for values in self.total.pooled())
         narrow = self.is_real & (sd > 0) & rounding.is_narrow(mean, sd, dtype)
+        # A kept value may be constant up to rounding, as the sum of a simplex is, with no harm.
+        narrow &= rounding.is_too_narrow(self.run.states.position) or self.settings.num_chains < 8
         noise = float(self.run.rounding)
         if self.layout.has_density:
             noise = max(noise, rounding.least_noise(self.total.mean[-1], dtype))

@@ -1,11 +1,10 @@
 """Compile programs in the background and keep them, so that compiling overlaps other work."""
 
 import contextlib
-import gc
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any
 
@@ -47,16 +46,6 @@ def in_background(purpose: str, fn: Callable[..., Any], *args: Any) -> Future[An
     return _pool(purpose).submit(work)
 
 
-def drop_constants() -> None:
-    """Let go of every trace, before the same functions are traced in the other precision.
-
-    JAX converts a closed-over NumPy array once, and reuses that copy for as long as any trace
-    holds it, even after the precision has changed.
-    """
-    wait(list(_compiled.values()))
-    gc.collect()
-
-
 def _compiler_options(is_brief: bool) -> dict[str, Any]:
     if jax.default_backend() != "cpu":
         return {}
@@ -73,13 +62,13 @@ def compile_soon(
     digest: str,
     mesh: Mesh | None = None,
     is_brief: bool = False,
-    is_isolated: bool = False,
+    tracing: Callable[[], Any] = contextlib.nullcontext,
     **fixed: Any,
 ) -> Future[Any]:
     """`fn` compiled for arguments shaped like `args`. `digest` stands for the user's code.
 
-    A program that `is_brief` is left unoptimised, which takes longer than it would save. One
-    that `is_isolated` shares no converted constants with programs of the other precision.
+    A program that `is_brief` is left unoptimised, which takes longer than it would save.
+    `tracing` makes a context for the trace, if one is needed.
     """
     settings = (jax.config.jax_enable_x64, jax.config.jax_default_device)
     key = (fn, signature(args), digest, settings, *fixed.values())
@@ -90,13 +79,9 @@ def compile_soon(
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), args)
         # Only compiling moves to another thread. Tracing runs the user's code, which may use
         # global state, as NumPyro's handlers do.
-        if is_isolated:
-            drop_constants()
-        lowered = jax.jit(partial(fn, **fixed), **options).lower(*shapes)
+        with tracing():
+            lowered = jax.jit(partial(fn, **fixed), **options).lower(*shapes)
         _compiled[key] = in_background("compile", lowered.compile, _compiler_options(is_brief))
-        del lowered
-        if is_isolated:
-            drop_constants()
     _compiled.move_to_end(key)
     while len(_compiled) > _REMEMBERED:
         _compiled.popitem(last=False)

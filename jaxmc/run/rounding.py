@@ -1,5 +1,6 @@
 """Measure whether float32 is enough for a model, by comparing it with float64 where chains are."""
 
+from itertools import zip_longest
 from typing import Any
 
 import jax
@@ -64,10 +65,10 @@ def least_noise(log_densities: Any, dtype: Any) -> float:
     return float(np.median(np.abs(log_densities))) * float(np.finfo(dtype).eps) / 4
 
 
-def is_too_narrow(job: Job, positions: PyTree) -> bool:
-    """Whether the chains span only a few representable numbers of some variable."""
-    for leaf, is_discrete in zip(jax.tree.leaves(positions), job.discrete, strict=True):
-        if is_discrete or leaf.shape[-1] < 8:
+def is_too_narrow(positions: PyTree, discrete: tuple[bool, ...] = ()) -> bool:
+    """Whether the chains span only a few representable numbers of some continuous variable."""
+    for leaf, is_discrete in zip_longest(jax.tree.leaves(positions), discrete):
+        if is_discrete or leaf.dtype.kind != "f" or leaf.shape[-1] < 8:
             continue
         spread = np.ptp(leaf, axis=-1) / 4
         # Constraints fix some entries of a matrix, but never all of them.
