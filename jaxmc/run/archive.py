@@ -23,7 +23,7 @@ import numpy as np
 
 from jaxmc.pytrees import PyTree, leaf_names
 from jaxmc.run import codec
-from jaxmc.run.disk_array import DiskArray
+from jaxmc.run.disk_array import DiskArray, native
 from jaxmc.run.job import Run, Settings
 from jaxmc.run.tally import Layout, Shapes
 
@@ -178,7 +178,7 @@ class Archive:
         """The first `count` draws: in memory if they are small, and otherwise left on disk."""
         if self.layout.per_draw.bytes() * self.settings.num_chains * count <= most_bytes:
             try:
-                leaves = [array[:, :count] for array in self._arrays]
+                leaves = [native(array[:, :count]) for array in self._arrays]
             except ValueError as error:
                 raise damaged(self.path, error) from error
         else:
