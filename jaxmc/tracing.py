@@ -79,7 +79,7 @@ def digest_arrays(tree: PyTree) -> str:
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
         array = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
-        digest.update(f"{array.dtype}{array.shape}".encode())
+        digest.update(f"{array.dtype.name}{array.shape}".encode())
         digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
@@ -102,7 +102,7 @@ def digest_program(program: Any, with_constants: bool = True) -> str:
         return None if callable(value) else value
 
     inputs = (*jaxpr.constvars, *jaxpr.invars)
-    lines: list[Any] = [[(name(v), v.aval.shape, v.aval.dtype) for v in inputs]]
+    lines: list[Any] = [[(name(v), v.aval.shape, v.aval.dtype.name) for v in inputs]]
     for eqn in jaxpr.eqns:
         options = [parameter(value) for key, value in eqn.params.items() if "_fun" not in key]
         lines.append((eqn.primitive.name, *map(name, (*eqn.invars, *eqn.outvars)), options))

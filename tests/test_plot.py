@@ -155,5 +155,5 @@ def test_bad_input_is_explained(call, message, rng):
 
 def test_missing_matplotlib_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ImportError, match=r"jaxmc\[plot\]"):
+    with pytest.raises(ImportError, match=r"\.\[plot\]"):
         plot.trace([1.0, 2.0])

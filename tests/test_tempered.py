@@ -11,6 +11,7 @@ from jaxmc import dist
 from tests.exact import COUNTS, POISSON_MEAN, POISSON_SD, assert_moments, kinds, poisson_rate
 
 slow = pytest.mark.slow
+PRIOR = dist.Gamma(5, 2)
 
 
 def assert_evidence(result, expected):
@@ -71,7 +72,7 @@ def test_cold_ising_model(key):
 
 
 def poisson_run(seed, **options):
-    kernel = jaxmc.tempered(jaxmc.random_walk(), {"rate": dist.Gamma(5, 2)}, num_levels=8)
+    kernel = jaxmc.tempered(jaxmc.random_walk(), {"rate": PRIOR}, num_levels=8)
     options |= {"data": COUNTS, "constraints": {"rate": jaxmc.positive}, "kernel": kernel}
     return jaxmc.sample(jax.random.key(seed), poisson_rate, {"rate": 3}, **options)
 

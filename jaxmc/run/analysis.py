@@ -1,6 +1,7 @@
 """Trace the user's model once, to validate it and to learn what a run of it needs."""
 
 import contextlib
+import re
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -97,7 +98,7 @@ def _blaming(data: PyTree) -> Iterator[None]:
         if columns and ("TextColumn" in str(error) or "__jax_array__" in str(error)):
             raise TypeError(f"Some data is not numeric. {' '.join(columns)}") from error
         if (
-            "integer type" in str(error)
+            re.search("integer (or boolean )?type", str(error))
             and not is_traced(data)
             and (missing := missing_values(data))
         ):

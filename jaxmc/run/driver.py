@@ -82,6 +82,7 @@ class Driver:
 
     def finish(self, run: Run) -> Run:
         self.run, leg, reserved = run, self.engine.analysis.first_leg, None
+        self.engine.ready(not run.watch.is_done)  # So that the bar does not time compiling.
         with tqdm(unit="step", **self._bar_options) as bar:
             bar.n = int(run.iteration)
             while self._elapsed < self.goal.seconds:
@@ -97,7 +98,6 @@ class Driver:
                     self.sink.reserve(int(run.tally.count), reserved := int(run.goal))
                 self._describe(bar, run)
                 self.engine.ready(is_warming)
-                bar.unpause()
                 began, before = time.monotonic(), int(run.iteration)
                 run = self._warm(run, leg) if is_warming else self._draw(run, leg)
                 self._require_finite(run)
@@ -105,10 +105,8 @@ class Driver:
                 seconds, self._elapsed = self._agreed(
                     time.monotonic() - began, time.monotonic() - self._began
                 )
-                if steps:
-                    leg = max(
-                        int(min(steps * _LEG_SECONDS / seconds, _LEG_GROWTH * max(leg, steps))), 1
-                    )
+                filling = steps * _LEG_SECONDS / seconds
+                leg = max(int(min(filling, _LEG_GROWTH * max(leg, steps))), 1)
                 self._commit(run)
                 bar.update(steps)
         self._commit(run, force=True)

@@ -45,14 +45,16 @@ class Inspector:
     def compile_ahead(self) -> None:
         _ = self._check, self._probe, self._exact
 
-    def _compile(self, fn: Callable[..., Any], *args: Any) -> Future[Any]:
-        return compile_soon(fn, args, self.analysis.digest, is_brief=True)
+    def _compile(self, fn: Callable[..., Any], *args: Any, **options: Any) -> Future[Any]:
+        return compile_soon(
+            fn, args, self.analysis.digest, is_brief=fn is not loops.check, **options
+        )
 
     def _compile_in_float64(self, fn: Callable[..., Any], args: Callable[[], Any]) -> Any:
         """None if the model cannot be traced in float64, as when it fixes float32 somewhere."""
         tracing = _isolated if self.analysis.closes_over_arrays else contextlib.nullcontext
         with precision(True), contextlib.suppress(TypeError, ValueError):
-            return compile_soon(fn, args(), self.analysis.digest, is_brief=True, tracing=tracing)
+            return self._compile(fn, *args(), tracing=tracing)
         return None
 
     def _inputs(self) -> tuple[Any, ...]:

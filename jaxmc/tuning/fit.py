@@ -47,9 +47,8 @@ def _fit_scale(x: Array, g: Array | None, ceiling: Array, old: Array | float) ->
     return jnp.where((scale > 0) & (scale < jnp.inf), scale, old)
 
 
-def _covariance(points: Array, least: Array | float) -> Array:
-    product = points @ points.T
-    return product + jnp.diag(_RIDGE * jnp.maximum(jnp.diag(product), least))
+def _covariance(points: Array, ridge: Array | float) -> Array:
+    return points @ points.T + ridge * jnp.eye(len(points))
 
 
 def _fit_matrix(x: Array, g: Array | None, count: Array, ceiling: Array) -> tuple[Array, Array]:
@@ -57,18 +56,21 @@ def _fit_matrix(x: Array, g: Array | None, count: Array, ceiling: Array) -> tupl
     dimension = x.shape[0]
     scale = _fit_scale(x, g, ceiling, 1.0)[:, None]
     if g is None:
-        values, vectors = jnp.linalg.eigh(_covariance(x / scale, 1.0))
+        values, vectors = jnp.linalg.eigh(_covariance(x / scale, _RIDGE))
         # Eigenvalues within the Marchenko-Pastur band are noise. Following them would feed back:
         # a direction that is thought narrow is explored less, and so looks narrower still.
         noise = 2 * jnp.sqrt(2 * dimension / count)
         logs = jnp.log(jnp.maximum(values, 1 / (1 + (count / dimension) ** 2)))
         roots = jnp.exp((logs - jnp.clip(logs, -noise, noise)) / 2)
         return scale * (vectors * roots) @ vectors.T, (vectors / roots) @ vectors.T / scale.T
+    spread = jnp.linalg.norm(x, axis=1)
     x, g = x / scale, g * scale
     # With few points the unseen directions keep their scale, as both covariances gain alike.
-    unseen = jnp.diag((x**2).sum(1)) * 0.05 * jnp.minimum(dimension / count, 1) ** 2
-    lower = jnp.linalg.cholesky(_covariance(g, (x**2).sum(1)) + unseen)
-    values, vectors = jnp.linalg.eigh(lower.T @ (_covariance(x, 0.0) + unseen) @ lower)
+    ridge = (_RIDGE + 0.05 * jnp.minimum(dimension / count, 1) ** 2) * (spread / scale[:, 0]) ** 2
+    lower = jnp.linalg.cholesky(_covariance(g, ridge), symmetrize_input=False)
+    values, vectors = jnp.linalg.eigh(
+        lower.T @ _covariance(x, ridge) @ lower, symmetrize_input=False
+    )
     values = jnp.maximum(values, 1e-7 * values[-1])
     roots = jnp.sqrt(jnp.minimum(jnp.sqrt(values), ceiling * values))
     factor = solve_triangular(lower.T, vectors * roots, lower=False)

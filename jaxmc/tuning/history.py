@@ -59,31 +59,29 @@ class History:
         wanted = jnp.maximum(clock.step // (3 * clock.stride(self.per_round)), 32 // num_chains)
         recent = jnp.repeat((age <= wanted) & (age < self.taken), num_chains)
 
-        positions = self.positions.reshape(dimension, -1) - pivot[:, None]
-        weights = _trust(jax.vmap(metric.whiten, 1, 1)(positions), recent)
-        gradients = None
+        # Positions and gradients go through together, which halves what must be compiled.
+        points = [self.positions.reshape(dimension, -1) - pivot[:, None]]
+        whitened = [jax.vmap(metric.whiten, 1, 1)(points[0])]
         if self.gradients is not None:
-            gradients = self.gradients.reshape(dimension, -1)
-            weights = jnp.minimum(weights, _trust(jax.vmap(metric.pull, 1, 1)(gradients), recent))
+            points.append(self.gradients.reshape(dimension, -1))
+            whitened.append(jax.vmap(metric.pull, 1, 1)(points[1]))
+        weights = _trust((jnp.stack(whitened) ** 2).sum(1), recent).min(0)
         weights = weights / weights.sum()
-
-        def centre(points: Array) -> tuple[Array, Array]:
-            points = jnp.where(weights > 0, points, 0)
-            mean = points @ weights
-            return (points - mean[:, None]) * jnp.sqrt(weights), mean
-
-        positions, mean = centre(positions)
-        gradients = None if gradients is None else centre(gradients)[0]
-        return Sample(positions, gradients, pivot + mean, recent.sum())
+        trusted = jnp.where(weights > 0, jnp.stack(points), 0)
+        means = trusted @ weights
+        centred = (trusted - means[..., None]) * jnp.sqrt(weights)
+        gradients = None if self.gradients is None else centred[1]
+        count = jnp.minimum(jnp.minimum(wanted + 1, self.taken), snapshots) * num_chains
+        return Sample(centred[0], gradients, pivot + means[0], count)
 
 
-def _trust(points: Array, recent: Array) -> Array:
+def _trust(distances: Array, recent: Array) -> Array:
     """Weights that fade for far points, so that a stray chain cannot set everyone's metric."""
-    distance = (points**2).sum(0)
-    usable = recent & jnp.isfinite(distance)
-    counted = usable & (distance > 0)
-    log_typical = jnp.where(counted, jnp.log(distance), 0).sum() / jnp.maximum(counted.sum(), 1)
-    return jnp.where(usable, jnp.minimum(_OUTLIER * jnp.exp(log_typical) / distance, 1) ** 2, 0)
+    usable = recent & jnp.isfinite(distances)
+    counted = usable & (distances > 0)
+    logs, count = jnp.stack([jnp.where(counted, jnp.log(distances), 0), counted]).sum(-1)
+    typical = jnp.exp(logs / jnp.maximum(count, 1))[:, None]
+    return jnp.where(usable, jnp.minimum(_OUTLIER * typical / distances, 1) ** 2, 0)
 
 
 def explained_by(context: Array, positions: Array) -> Array:
