@@ -23,8 +23,8 @@ from jaxmc.variables import describe
 
 _LEG_SECONDS = 0.4
 _LEG_GROWTH = 16
-# New data may cost far more per step than the last, so a remembered pace is divided by this.
-_PACE_MARGIN = 16
+# A remembered pace is divided by this, since new data may cost more per step, above all if tuned.
+_PACE_MARGIN = {False: 3, True: 16}
 # Rounding is measured after warm-up or, when there is none, by this draw.
 _MEASURED_AT = 8192
 
@@ -110,7 +110,7 @@ class Driver:
                 self._commit(run)
                 bar.update(steps)
         self._commit(run, force=True)
-        self.engine.analysis.first_leg = max(leg // _PACE_MARGIN, 2)
+        self.engine.analysis.first_leg = max(leg // _PACE_MARGIN[self.engine.is_tuned], 2)
         return run
 
     def _describe(self, bar: tqdm, run: Run) -> None:
