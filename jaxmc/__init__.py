@@ -29,10 +29,10 @@ from jaxmc.kernels.random_walk import random_walk
 from jaxmc.kernels.repeat import repeat
 from jaxmc.kernels.slice_sampler import slice_sampler
 from jaxmc.kernels.tempered import tempered
+from jaxmc.run.call import interrupted
 from jaxmc.run.problems import Problem, SamplingWarning
 from jaxmc.run.result import Result
 from jaxmc.run.sample import load, resume, sample
-from jaxmc.run.session import interrupted
 from jaxmc.run.starts import per_chain
 from jaxmc.target import Target
 

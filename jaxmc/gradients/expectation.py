@@ -15,10 +15,10 @@ from jaxmc.gradients.integrand import Integrand
 from jaxmc.inputs import cast, clean_data, fix_integers
 from jaxmc.kernels.base import discrete_leaves
 from jaxmc.pytrees import PyTree, default_float, is_traced, leaf_names
+from jaxmc.run.call import TracedClosure
 from jaxmc.run.programs import precision
 from jaxmc.run.result import Result
 from jaxmc.run.sample import sample
-from jaxmc.run.session import TracedClosure
 from jaxmc.run.starts import per_chain
 from jaxmc.target import Target
 from jaxmc.tracing import concrete, open_closure, refusing_derivative

@@ -16,11 +16,11 @@ from jaxmc.run import request as options
 from jaxmc.run import storage
 from jaxmc.run.analysis import analyse
 from jaxmc.run.buffers import as_returned, require_fits
+from jaxmc.run.call import Call, warn
 from jaxmc.run.job import Model
 from jaxmc.run.programs import precision
 from jaxmc.run.request import Request
 from jaxmc.run.result import Result
-from jaxmc.run.session import Session, warn
 from jaxmc.run.traced import sample_traced
 
 
@@ -90,7 +90,7 @@ def sample(
     noise = options.read_key(key)
     if _is_transformed():
         return _sample_transformed(model, noise, request)
-    return warn(Session(model, noise, request).sample())
+    return warn(Call(model, noise, request).sample())
 
 
 def _is_transformed() -> bool:
@@ -170,7 +170,7 @@ def resume(
         progress=progress,
         checkpoint=checkpoint,
     )
-    return warn(Session(model, on_host(result.run.noise), request).resume(result, kernel is None))
+    return warn(Call(model, on_host(result.run.noise), request).resume(result, kernel is None))
 
 
 def _model_for(result: Result, *given: Any) -> Model:

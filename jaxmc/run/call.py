@@ -47,7 +47,7 @@ def warn(result: Result) -> Result:
     return result
 
 
-class Session:
+class Call:
     def __init__(self, model: Model, noise: Noise, request: Request) -> None:
         self.model, self.noise, self.request = model, noise, request
         self._store: storage.Checkpoint | None = None
