@@ -148,7 +148,7 @@ def cast(tree: PyTree) -> PyTree:
     def convert(leaf: Any) -> Any:
         # A view, because JAX remembers how it converted an array even in the other precision.
         array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf).view()
-        widest = np.float64 if jnp.issubdtype(array.dtype, jnp.floating) else array.dtype
+        widest: Any = np.float64 if jnp.issubdtype(array.dtype, jnp.floating) else array.dtype
         if array.dtype.kind in "iu" if isinstance(array.dtype, np.dtype) else False:
             widest = array.dtype if array.dtype == np.uint32 else np.int64
         dtype: Any = jax.dtypes.canonicalize_dtype(widest, allow_extended_dtype=True)

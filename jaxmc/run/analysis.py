@@ -66,7 +66,7 @@ _known: OrderedDict[Any, Analysis] = OrderedDict()
 def analyse(model: Model, num_chains: int | None, multiple: int = 1) -> Analysis:
     """The model's analysis, reused if nothing that it depends on has changed."""
     arguments = (model.target, model.start, model.kernel)
-    options = (Opaque(model.keep), num_chains, multiple, jax.config.jax_enable_x64)
+    options = (Opaque(model.keep), num_chains, multiple, jax.enable_x64.value)
     fixed: Any = jax.tree.structure(fix_integers(model.target.data))
     keys = {False: (signature(arguments), options), True: (signature(arguments), options, fixed)}
     for known in map(_known.get, keys.values()):

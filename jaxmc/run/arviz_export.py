@@ -20,7 +20,7 @@ def _named(tree: PyTree, bare_name: str = "x") -> dict[str, np.ndarray]:
 
 
 def _sample_stats(stats: PyTree) -> dict[str, np.ndarray]:
-    found = {}
+    found: dict[str, Any] = {}
     by_stat: dict[str, list[np.ndarray]] = {}
     for name, values in _named(stats).items():
         block, dot, stat = name.rpartition(".")

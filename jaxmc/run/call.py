@@ -93,7 +93,7 @@ class Call:
 
     def _sample(self) -> None:
         request, saved = self.request, self._store.read() if self._store else None
-        is_double = jax.config.jax_enable_x64 if request.is_double is None else request.is_double
+        is_double = jax.enable_x64.value if request.is_double is None else request.is_double
         may_upgrade = request.is_double is None and not is_double
         with precision(is_double):
             too_large = overflows(self.model.target.data)

@@ -77,7 +77,7 @@ class Inspector:
         if not self.analysis.has_checks:
             return ()
         positions = take(positions, (..., slice(len(self._checked))))
-        with precision(self._check is not None or jax.config.jax_enable_x64):
+        with precision(self._check is not None or jax.enable_x64.value):
             args = self._check_args(positions)
             return on_host((self._check or self._compile(loops.check, *args)).result()(*args))
 

@@ -36,8 +36,8 @@ def precision(is_double: bool) -> Iterator[None]:
 
 def in_background(purpose: str, fn: Callable[..., Any], *args: Any) -> Future[Any]:
     """Run `fn` in a worker thread under this thread's JAX settings."""
-    is_double, device = jax.config.jax_enable_x64, jax.config.jax_default_device
-    checks_keys = jax.config.jax_debug_key_reuse
+    is_double, device = jax.enable_x64.value, jax.default_device.value
+    checks_keys = jax.debug_key_reuse.value
 
     def work() -> Any:
         with precision(is_double), jax.default_device(device), jax.debug_key_reuse(checks_keys):
@@ -70,7 +70,7 @@ def compile_soon(
     A program that `is_brief` is left unoptimised, which takes longer than it would save.
     `tracing` makes a context for the trace, if one is needed.
     """
-    settings = (jax.config.jax_enable_x64, jax.config.jax_default_device)
+    settings = (jax.enable_x64.value, jax.default_device.value)
     key = (fn, signature(args), digest, settings, *fixed.values())
     if key not in _compiled:
         # Every process needs the whole of every output, to make the same decisions.

@@ -105,7 +105,7 @@ def _sample_transformed(model: Model, noise: Noise, request: Request) -> Result:
             raise ValueError(
                 f"{name}= needs the host, so it cannot be used under jit, vmap or grad."
             )
-    is_double = jax.config.jax_enable_x64 if request.is_double is None else request.is_double
+    is_double = jax.enable_x64.value if request.is_double is None else request.is_double
     with precision(is_double):
         analysis = analyse(model, request.num_chains, request.num_devices)
         settings, num_draws = request.settings(model, analysis), request.goal(analysis).num_draws

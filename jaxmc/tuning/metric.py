@@ -106,8 +106,9 @@ def from_covariance(covariance: Any) -> Metric:
             "inverse_mass_matrix must be a vector of positive variances or a symmetric positive "
             f"definite matrix, but got {covariance}."
         )
-    factor = np.linalg.cholesky(covariance)
-    return Dense(factor, np.linalg.inv(factor))
+    factor: Any = np.linalg.cholesky(covariance)
+    inverse: Any = np.linalg.inv(factor)
+    return Dense(factor, inverse)
 
 
 def require_dimension(metric: Metric, dimension: int, label: str) -> None:
