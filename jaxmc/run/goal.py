@@ -17,6 +17,7 @@ _CURED_BY_WARMUP = {
     "drift",
     "chains_disagree",
     "frozen_chains",
+    "sticky_chains",
     "improper",
     "heavy_tails",
     "divergences",

@@ -161,6 +161,21 @@ class Verdict:
                 f"{_listed(np.flatnonzero(frozen), 20)}. Start them elsewhere, or use a smaller "
                 "step or a kernel that tunes itself.",
             )
+        else:
+            yield from self._sticky(num_steps)
+
+    def _sticky(self, num_steps: int) -> Iterator[Problem]:
+        """What a divergence is to HMC: a sign of a narrow region that the steps do not fit."""
+        for block, acceptance in self._stats("acceptance"):
+            usual = np.median(acceptance)
+            if usual * num_steps > 100 and (sticky := np.flatnonzero(acceptance < usual / 4)).size:
+                yield Problem(
+                    "sticky_chains",
+                    f"Chains {_listed(sticky)} accepted under a quarter as often as the rest"
+                    f"{block}, so part of the posterior is too narrow for the steps and is "
+                    f"sampled badly.{self._sharpest(-acceptance)} Write hierarchical parts "
+                    "non-centred, or use jaxmc.hmc().",
+                )
 
     @property
     def _is_continuous(self) -> bool:
@@ -272,7 +287,7 @@ class Verdict:
                 )
 
     def _sharpest(self, rate: np.ndarray) -> str:
-        """Names the variable whose chain means best predict which chains diverge."""
+        """Names the variable whose chain means best predict which chains fail."""
         means = self.total.mean[: self.size]
         centred = (means - means.mean(1, keepdims=True)) / means.std(1, keepdims=True)
         association = np.nan_to_num(np.abs(centred @ (rate - rate.mean())))
