@@ -168,10 +168,10 @@ class Verdict:
         """What a divergence is to HMC: a sign of a narrow region that the steps do not fit."""
         for block, acceptance in self._stats("acceptance"):
             usual = np.median(acceptance)
-            if usual * num_steps > 100 and (sticky := np.flatnonzero(acceptance < usual / 4)).size:
+            if usual * num_steps > 200 and (sticky := np.flatnonzero(acceptance < usual / 2)).size:
                 yield Problem(
                     "sticky_chains",
-                    f"Chains {_listed(sticky)} accepted under a quarter as often as the rest"
+                    f"Chains {_listed(sticky)} accepted under half as often as the rest"
                     f"{block}, so part of the posterior is too narrow for the steps and is "
                     f"sampled badly.{self._sharpest(-acceptance)} Write hierarchical parts "
                     "non-centred, or use jaxmc.hmc().",
