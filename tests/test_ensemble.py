@@ -24,6 +24,18 @@ def test_as_a_block(key):
     assert_skewed_pair(jaxmc.sample(key, **SKEWED_PAIR, kernel=kernel))
 
 
+def test_each_chain_costs_one_evaluation_a_step(key):
+    counts = []
+
+    def log_density(x):
+        counts.append(len(x))
+        return -(x**2).sum(1)
+
+    density = jaxmc.external(log_density, vectorized=True)
+    result = jaxmc.sample(key, density, np.zeros(2), kernel=jaxmc.ensemble())
+    assert 1 <= sum(counts) / (result.settings.num_chains * result.run.iteration) < 1.05
+
+
 def test_refuses_too_few_chains(key):
     with pytest.raises(ValueError, match="at least 42 chains"):
         jaxmc.sample(key, lambda x: -x @ x, np.zeros(20), kernel=jaxmc.ensemble(), num_chains=32)

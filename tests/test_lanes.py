@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 from jax.scipy import linalg, stats
 
-from jaxmc.lanes import CHAIN_AXIS, map_chains
+from jaxmc.lanes import CHAIN_AXIS, for_half, map_chains
 
 RNG = np.random.default_rng(0)
 MATRIX, LONG, GROUPS = RNG.normal(size=(40, 6)), RNG.normal(size=5003), RNG.integers(0, 6, 40)
@@ -93,6 +93,12 @@ CASES = {
         lax.all_gather(x, CHAIN_AXIS)[lax.axis_index(CHAIN_AXIS) - 1],
         lax.psum(x, CHAIN_AXIS),
     ),
+    "own column": lambda x: lax.dynamic_index_in_dim(
+        lax.all_gather(x, CHAIN_AXIS, axis=1)[:, ::-1],
+        lax.axis_index(CHAIN_AXIS),
+        axis=1,
+        allow_negative_indices=False,
+    ),
     "constant": lambda x: (1.0, jnp.arange(3), lax.optimization_barrier((x, jnp.ones(2)))),
 }
 
@@ -106,6 +112,20 @@ def test_matches_vmap(name):
     for found, wanted in zip(jax.tree.leaves(mapped), jax.tree.leaves(expected), strict=True):
         assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
         np.testing.assert_allclose(found, wanted, rtol=2e-4, atol=2e-4)
+
+
+@pytest.mark.parametrize("parity", [0, 1])
+@pytest.mark.parametrize("num_chains", [7, 10])
+def test_for_half_serves_the_chains_of_its_parity(parity, num_chains):
+    chains = jnp.asarray(np.random.default_rng(1).normal(size=(6, num_chains)))
+
+    def mapped(parity, chains):
+        return map_chains(lambda x: for_half(parity, lambda: jnp.tanh(MATRIX @ x)), chains)
+
+    found = jax.jit(mapped)(parity, chains)
+    np.testing.assert_allclose(
+        found[:, parity::2], np.tanh(MATRIX @ chains)[:, parity::2], atol=1e-5
+    )
 
 
 def test_long_sums_keep_their_precision():

@@ -56,10 +56,13 @@ class Plan:
     num_warmup: int
     num_draws: int
     team: int = 1
+    num_chains: int = 128
 
     def __or__(self, other: "Plan") -> "Plan":
         longest = max(self.num_warmup, other.num_warmup), max(self.num_draws, other.num_draws)
-        return Plan(*longest, math.lcm(self.team, other.team))
+        return Plan(
+            *longest, math.lcm(self.team, other.team), max(self.num_chains, other.num_chains)
+        )
 
 
 class Part(NamedTuple):

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxmc.chart import Chart
 from jaxmc.kernels.base import Check, Info, Kernel, Plan, require_count
 from jaxmc.kernels.metropolis import CoordinateKernel, Point, accept_or_reject
-from jaxmc.lanes import CHAIN_AXIS
+from jaxmc.lanes import CHAIN_AXIS, for_half, materialise
 from jaxmc.noise import Noise
 from jaxmc.pytrees import PyTree, pytree, select, static
 from jaxmc.target import Target
@@ -19,6 +19,10 @@ _STRETCH_SHARE = 0.15
 # A whole difference between two chains carries a third from one's mode to the other's.
 _JUMP_SHARE = 0.05
 _LONGEST_STRETCH = 2.0
+# Half the chains move at a time, so filling the vector lanes takes twice the usual number.
+_LEAST_CHAINS = 256
+# The checks on a run compare independent ensembles.
+_LEAST_ENSEMBLES = 4
 
 
 def ensemble(size: int | None = None) -> Kernel:
@@ -52,28 +56,32 @@ class Ensemble(CoordinateKernel):
             )
         return next((size for size in sizes if size >= wanted), sizes[-1])
 
-    def _team(self, coordinates: Array) -> tuple[Array, int, Array]:
-        """All chains' coordinates, the ensemble size, and this chain's index."""
+    def _teams(self, coordinates: Array) -> Array:
+        """All chains' coordinates, shaped (dimension, ensemble, member)."""
         try:
-            everyone = lax.all_gather(coordinates, CHAIN_AXIS)
+            everyone = lax.all_gather(coordinates, CHAIN_AXIS, axis=1)
         except NameError:
             raise ValueError(
                 f"ensemble moves chains together. Map it with axis_name={CHAIN_AXIS!r} in jax.vmap."
             ) from None
-        return everyone, self._size(coordinates.size, len(everyone)), lax.axis_index(CHAIN_AXIS)
+        return everyone.reshape(coordinates.size, -1, self._size(*everyone.shape))
 
     def move(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
         chart = Chart(target, state.position)
-        kind, first, second, length = noise.uniform((4,))
+        half_size = self._teams(state.coordinates).shape[-1] // 2
+        kind, length = noise.uniform((2,))
+        # All chains look the same two odd distances along their ensemble, into its other half.
+        # That is a vector load, where partners of their own would be fetched one by one.
+        first, gap = noise.shared().integers(jnp.array([half_size, half_size - 1]), (2,))
+        distances = 2 * first + 1, 2 * ((first + 1 + gap) % half_size) + 1
 
-        def half_step(half: Any, carry: tuple[Point, Any]) -> tuple[Point, Any]:
-            state, _ = carry
-            everyone, size, index = self._team(state.coordinates)
-            one = (first * (size // 2)).astype(jnp.int32) % (size // 2)
-            other = (one + 1 + (second * (size // 2 - 1)).astype(jnp.int32)) % (size // 2)
-            partners = everyone[index - index % size + 1 - index % 2 + 2 * jnp.stack([one, other])]
+        def half_step(half: Array, carry: tuple[Point, Any]) -> tuple[Point, Any]:
+            state, index = carry[0], lax.axis_index(CHAIN_AXIS)
+            partners = _partners(self._teams(state.coordinates), index, distances)
             coordinates, log_volume = _propose(state.coordinates, partners, kind, length)
-            proposal = Point.at(chart, coordinates)
+            position, log_jacobian = chart.position(coordinates)
+            log_density = for_half(half, lambda: target(position))
+            proposal = Point(position, log_density, log_jacobian, coordinates)
             log_ratio = proposal.log_ratio(state) + log_volume
             return select(
                 index % 2 == half, accept_or_reject(noise, state, proposal, log_ratio), carry
@@ -88,12 +96,12 @@ class Ensemble(CoordinateKernel):
 
     def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
         dimension = Chart(target, position).dimension
-        length = min(500 + 250 * dimension, 20_000)
-        return Plan(length // 2 + 200, length, self._size(dimension, num_chains))
+        size = self._size(dimension, num_chains)
+        lengths = min(200 + 60 * dimension, 10_000), min(600 + 300 * dimension, 20_000)
+        return Plan(*lengths, team=size, num_chains=max(_LEAST_CHAINS, _LEAST_ENSEMBLES * size))
 
     def check(self, noise: Noise, target: Target, position: PyTree) -> Check:
-        everyone, size, _ = self._team(Chart(target, position).coordinates(position))
-        teams = everyone.reshape(-1, size, everyone.shape[-1])
+        teams = jnp.moveaxis(self._teams(Chart(target, position).coordinates(position)), 0, -1)
         offsets = teams - teams[:, :1]
         offsets = jnp.nan_to_num(offsets / jnp.linalg.norm(offsets, axis=1, keepdims=True))
         rank = (jnp.linalg.svd(offsets, compute_uv=False) > 1e-5).sum(-1).min()
@@ -105,7 +113,19 @@ class Ensemble(CoordinateKernel):
         return Check(2.0 * (rank < teams.shape[-1]), rank.astype(float), message)
 
 
-def _propose(x: Array, partners: Array, kind: Array, length: Array) -> tuple[Array, Array]:
+def _partners(teams: Array, index: Array, distances: tuple[Array, ...]) -> list[Array]:
+    """The coordinates of the chains these many places after this one, around its ensemble."""
+    dimension, _, size = teams.shape
+    twice = materialise(jnp.concatenate([teams, teams], -1))
+
+    def partner(distance: Array) -> Array:
+        columns = lax.dynamic_slice_in_dim(twice, distance, size, -1).reshape(dimension, -1)
+        return lax.dynamic_index_in_dim(columns, index, 1, False, allow_negative_indices=False)
+
+    return [partner(distance) for distance in distances]
+
+
+def _propose(x: Array, partners: list[Array], kind: Array, length: Array) -> tuple[Array, Array]:
     """New coordinates, and the log of the volume factor that the move needs."""
     stretch = (1 + (_LONGEST_STRETCH - 1) * length) ** 2 / _LONGEST_STRETCH
     gamma = jnp.where(kind > 1 - _JUMP_SHARE, 1, 2.38 / (2 * x.size) ** 0.5 * (0.6 + 0.8 * length))

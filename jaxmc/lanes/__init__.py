@@ -14,11 +14,19 @@ import jax
 import jax.numpy as jnp
 
 from jaxmc.lanes.interpreter import Interpreter
-from jaxmc.lanes.values import CHAIN_AXIS, Value, materialise
+from jaxmc.lanes.values import CHAIN_AXIS, Value, for_half, materialise
 from jaxmc.pytrees import PyTree
 from jaxmc.tracing import own_constants, trace
 
-__all__ = ["CHAIN_AXIS", "chains_first", "chains_last", "map_chains", "materialise", "one_chain"]
+__all__ = [
+    "CHAIN_AXIS",
+    "chains_first",
+    "chains_last",
+    "for_half",
+    "map_chains",
+    "materialise",
+    "one_chain",
+]
 
 
 def map_chains(fn: Callable[..., Any], *args: PyTree) -> Any:

@@ -1,6 +1,6 @@
 """Replay a one-chain program on many chains: calls, loops and branches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxmc.lanes.rules import RULES
-from jaxmc.lanes.values import CHAIN_AXIS, Value
+from jaxmc.lanes.values import CHAIN_AXIS, HALF_CALL, Value, materialise
 from jaxmc.tracing import own_constants, reached_outputs
 
 Program = Any  # A jaxpr with its constants; the class differs between JAX versions.
@@ -44,12 +44,14 @@ class Interpreter:
 
     def _apply(self, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
         name = eqn.primitive.name
+        if name == "jit" and eqn.params["name"] == HALF_CALL and self.size % 2 == 0:
+            return self._half(eqn.params["jaxpr"], args)
         if name in _CALLS:
             return self.run(eqn.params[_CALLS[name]], args)
         if name in ("while", "scan", "cond"):
             return getattr(self, f"_{name}")(eqn, args)
         if _is_about_chains(eqn, "axis_index"):
-            return [Value(lax.iota(np.int32, self.size), True)]
+            return [Value(np.arange(self.size, dtype=np.int32), True)]
         if _is_about_chains(eqn, "all_gather") and not eqn.params["tiled"]:
             axis = eqn.params["all_gather_dimension"]
             return [Value(jnp.moveaxis(args[0].spread(self.size), -1, axis), False)]
@@ -65,6 +67,19 @@ class Interpreter:
             outputs = deferred(*(arg.array for arg in args))
         outputs = outputs if eqn.primitive.multiple_results else [outputs]
         return [Value(output, mapped) for output in outputs]
+
+    def _half(self, program: Program, args: list[Value]) -> list[Value]:
+        parity = args[-1].array
+
+        def narrowed(array: Any) -> Any:
+            pairs = array.reshape(*array.shape[:-1], self.size // 2, 2)
+            return jnp.where(parity == 0, pairs[..., 0], pairs[..., 1])
+
+        def widened(array: Any) -> Any:
+            return jnp.repeat(array, 2, -1)
+
+        outputs = Interpreter(self.size // 2).run(program, _map_mapped(narrowed, args))
+        return _map_mapped(widened, outputs)
 
     def _while(self, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
         test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
@@ -150,6 +165,12 @@ def _flags(values: Sequence[Value]) -> list[bool]:
 
 def _wrap(arrays: Sequence[Any], flags: list[bool]) -> list[Value]:
     return [Value(*pair) for pair in zip(arrays, flags, strict=True)]
+
+
+def _map_mapped(fn: Callable[[Any], Any], values: Sequence[Value]) -> list[Value]:
+    """Change the arrays that have a chain axis, once: they may have many consumers."""
+    changed = iter(materialise([fn(value.array) for value in values if value.mapped]))
+    return [Value(next(changed), True) if value.mapped else value for value in values]
 
 
 def _is_about_chains(eqn: JaxprEqn, name: str) -> bool:

@@ -144,9 +144,16 @@ def _dynamic_slice(eqn: JaxprEqn, size: int, operand: Value, *starts: Value) -> 
     sizes = tuple(eqn.params["slice_sizes"])
     if not any(start.mapped for start in starts):
         return lax.dynamic_slice(operand.array, _with_first_chain(starts), (*sizes, size))
+    takes_column = not operand.mapped and (*operand.shape, 1) == (*sizes[:-1], size, sizes[-1])
+    if takes_column and _is_chain_index(starts[-1], size):
+        return operand.array[..., None, :]
     if sizes == (1,) and _is_small_vector(operand):
         return _look_up(operand, starts[0].array, size)[None]
     return None
+
+
+def _is_chain_index(value: Value, size: int) -> bool:
+    return isinstance(value.array, np.ndarray) and np.array_equal(value.array, np.arange(size))
 
 
 def _dynamic_update_slice(

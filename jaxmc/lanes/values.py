@@ -1,5 +1,6 @@
 """A value inside a mapped program: the same for all chains, or one per chain."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ from jax import Array, lax
 from jaxmc.pytrees import PyTree, is_traced
 
 CHAIN_AXIS = "chains"
+HALF_CALL = "jaxmc_for_half"
 
 
 def materialise(tree: PyTree) -> PyTree:
@@ -19,6 +21,19 @@ def materialise(tree: PyTree) -> PyTree:
     # Some CPU compilers drop barriers before fusing, but none fuses across a branch.
     always = lax.optimization_barrier(jnp.bool_(True))
     return lax.cond(always, lambda: tree, lambda: jax.tree.map(jnp.zeros_like, tree))
+
+
+def for_half(parity: Array, fn: Callable[[], PyTree]) -> PyTree:
+    """`fn()`, for the chains whose index has this parity. The others must discard what they get.
+
+    `map_chains` then does half the work. `fn` must not look at other chains.
+    """
+
+    def call(parity: Array) -> PyTree:
+        return fn()
+
+    call.__name__ = HALF_CALL
+    return jax.jit(call)(parity)
 
 
 class Value(NamedTuple):

@@ -24,8 +24,6 @@ from jaxmc.run.tally import Layout, Shapes
 from jaxmc.target import Target
 from jaxmc.tracing import digest_program, trace
 
-_LEAST_CHAINS = 128
-_LEAST_TEAMS = 4
 _REMEMBERED = 64
 
 
@@ -160,7 +158,7 @@ def _analyse(model: Model, num_chains: int | None, multiple: int, fixes: bool) -
     plan = kernel.plan(target, position, num_chains)
     if num_chains is None:
         unit = plan.team * multiple
-        num_chains = -(-max(_LEAST_CHAINS, _LEAST_TEAMS * plan.team) // unit) * unit
+        num_chains = -(-plan.num_chains // unit) * unit
         plan = kernel.plan(target, position, num_chains)
     lanes = jax.ShapeDtypeStruct((num_chains,), np.uint32)
     begun = trace(loops.begin, job, kernel, start, lanes, return_shape=True)[1]

@@ -113,7 +113,9 @@ class Engine:
             run = replace(run, kernel=kernel, tuning=tuning, states=states)
         else:
             # With nothing to tune, the chains are independent and the sampling program serves.
-            run = replace(run, states=self.draw(run, count, None, thin=1).states)
+            # This tally is thrown away, so it may skip the short segments that a tally starts with.
+            passing = replace(run, tally=replace(run.tally, count=np.asarray(LONGEST_SEGMENT)))
+            run = replace(run, states=self.draw(passing, count, None, thin=1).states)
         watch = replace(run.watch, step=run.watch.step + np.int32(count))
         return replace(run, iteration=np.asarray(run.iteration + count), watch=watch)
 

@@ -59,7 +59,7 @@ def sample(
         data: Passed last to every function that you supply. Any pytree of arrays, lists and
             pandas objects. New data of the same shape compiles nothing.
         constraints: A dict by variable name, or one constraint for an unnamed position.
-        num_chains: By default 128.
+        num_chains: By default 128; for `ensemble`, 256 or more.
         num_warmup: Steps before the first draw. The default suits the kernel, and grows to at
             most 15 times its first length while the chains have not settled.
         num_draws: Kept draws per chain. The default suits the kernel, and grows to at most 8
