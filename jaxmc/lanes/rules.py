@@ -16,7 +16,7 @@ Rule = Callable[..., Any]
 # Up to this length, comparing against every index beats a gather, which runs one lane at a time.
 _SMALL_TABLE = 12
 # Up to this many multiplications per chain, a product is cheaper inline than as a library call.
-_SMALL_PRODUCT = 64
+_SMALL_PRODUCT = 144
 # Below this length the compiler unrolls a sum, and so vectorises it across chains.
 _SHORT_SUM = 32
 _LONG_SUM = 2048

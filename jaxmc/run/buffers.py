@@ -66,8 +66,6 @@ def as_returned(stored: PyTree) -> PyTree:
 class MemorySink:
     """Collects draws in one array per leaf, which the chains' threads write straight into."""
 
-    most_at_once = math.inf
-
     def __init__(self, shapes: Shapes, num_chains: int, earlier: PyTree = None) -> None:
         self.shapes, self.num_chains = shapes, num_chains
         self._arrays = earlier or allocate(shapes, num_chains, 0)
@@ -79,6 +77,10 @@ class MemorySink:
         for new, old in zip(*map(jax.tree.leaves, (larger, self._arrays)), strict=True):
             new[:, :filled] = np.asarray(old)[:, :filled]
         self._arrays = larger
+
+    def most_from(self, start: int) -> float:
+        """The most draws that a window from `start` may hold."""
+        return math.inf
 
     def window(self, start: int, stop: int) -> PyTree:
         return jax.tree.map(lambda array: array[:, start:stop], self._arrays)

@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
@@ -84,7 +85,10 @@ def read(path: Any) -> tuple[Saved, PyTree]:
 
 
 class Checkpoint:
-    """A run on disk that grows as it goes. It is a sink for draws, like `MemorySink`."""
+    """A run on disk that grows as it goes. It is a sink for draws, like `MemorySink`.
+
+    One window of draws is written while the next is sampled.
+    """
 
     def __init__(self, path: Any) -> None:
         self.path = folders.locate(path)
@@ -92,18 +96,28 @@ class Checkpoint:
         self._archive: Archive | None = None
         self._committed: Run | None = None
         self._next_commit = 0.0
+        self._writer = ThreadPoolExecutor(1, "jaxmc-write")
+        self._last_write: Future[None] | None = None
 
     def __enter__(self) -> Self:
         self._claim.__enter__()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self._claim.__exit__(None, None, None)
+        with _uninterrupted():
+            self._writer.shutdown()
+            self._claim.__exit__(None, None, None)
 
     @property
     def archive(self) -> Archive:
         assert self._archive is not None
         return self._archive
+
+    def _settle(self) -> None:
+        """Wait until the draws accepted so far are on disk, or raise why they are not."""
+        if self._last_write:
+            with folders.writing(self.path):
+                self._last_write.result()
 
     def read(self) -> Saved | None:
         if manifest(self.path) is None:
@@ -112,6 +126,7 @@ class Checkpoint:
         return saved
 
     def create(self, run: Run, settings: Settings, layout: Layout, stored: PyTree) -> None:
+        self._settle()
         _replace(self.path, run, settings, layout, stored)
         self.read()
 
@@ -129,9 +144,10 @@ class Checkpoint:
                 "jaxmc.load of that path, or give a new path."
             )
 
-    @property
-    def most_at_once(self) -> int:
-        return _CHUNKS_AT_ONCE * self.archive.draws_per_chunk
+    def most_from(self, start: int) -> int:
+        """A window ends with a chunk, since Zarr would read and rewrite one that is cut."""
+        size = self.archive.draws_per_chunk
+        return _CHUNKS_AT_ONCE * size - start % size
 
     def reserve(self, filled: int, wanted: int) -> None:
         layout, chains = self.archive.layout, self.archive.settings.num_chains
@@ -149,17 +165,21 @@ class Checkpoint:
         )
 
     def accept(self, start: int, window: PyTree) -> None:
-        with _uninterrupted(), folders.writing(self.path):
-            self.archive.write(start, window)
+        with _uninterrupted():
+            self._settle()
+            self._last_write = self._writer.submit(self.archive.write, start, window)
 
     def contents(self, count: int) -> PyTree:
+        self._settle()
         return self.archive.contents(count, _MOST_BYTES_READ)
 
     def commit(self, run: Run, force: bool) -> None:
         began = time.monotonic()
         if run is self._committed or not (force or began >= self._next_commit):
             return
-        with _uninterrupted(), folders.writing(self.path):
-            self.archive.commit(run)
+        with _uninterrupted():
+            self._settle()
+            with folders.writing(self.path):
+                self.archive.commit(run)
         self._committed = run
         self._next_commit = began + _COMMIT_SHARE * (time.monotonic() - began)
