@@ -14,6 +14,7 @@ from jaxmc.dist import Categorical, Distribution
 from jaxmc.kernels import blockwise
 from jaxmc.kernels.base import Check, Info, Kernel, Plan, State
 from jaxmc.kernels.conditional import Conditional
+from jaxmc.lanes import materialise
 from jaxmc.noise import Noise
 from jaxmc.pytrees import PyTree, pytree, select, static
 from jaxmc.target import Target
@@ -71,14 +72,17 @@ class Discrete(_OverValues):
         def update(site: Any, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             sites, log_density, saw_nan = carry
 
-            def log_density_with(value: Array) -> Array:
-                return target(unravel(lax.dynamic_update_index_in_dim(sites, value, site, 0)))
+            def try_value(sites: Array, value: Array) -> tuple[Array, Array]:
+                sites = lax.dynamic_update_index_in_dim(sites, value, site, 0)
+                return sites, target(unravel(sites))
 
-            options, densities = _options(values, sites[site], log_density, log_density_with)
+            # Anything read from the old sites later on would make XLA copy them all.
+            current = materialise(sites[site])
+            sites, options, densities = _try_all(try_value, sites, values, current, log_density)
             logits = jnp.where(jnp.isnan(densities), -jnp.inf, densities)
             choice = _gumbel_choice(noise.at(site), logits)
             drawn = (options[choice], densities[choice])
-            value, log_density = select(logits.max() > -jnp.inf, drawn, (sites[site], log_density))
+            value, log_density = select(logits.max() > -jnp.inf, drawn, (current, log_density))
             sites = lax.dynamic_update_index_in_dim(sites, value, site, 0)
             return sites, log_density, saw_nan | jnp.isnan(densities).any()
 
@@ -88,18 +92,24 @@ class Discrete(_OverValues):
         return State(unravel(sites), log_density), Info(stats)
 
 
-def _options(
-    values: Array, current: Array, log_density: Array, evaluate: Callable[[Array], Array]
-) -> tuple[Array, Array]:
-    """The values that a site may take, and the log density at each."""
+def _try_all(
+    try_value: Callable[[Array, Array], tuple[Array, Array]],
+    sites: Array,
+    values: Array,
+    current: Array,
+    log_density: Array,
+) -> tuple[Array, Array, Array]:
+    """The sites, with any value at this one; the values it may take; the log density at each."""
     if values.size > _FEW_VALUES or values.size == 1:
-        return values, lax.map(evaluate, values, batch_size=_VALUES_AT_ONCE)
+        densities = lax.map(lambda v: try_value(sites, v)[1], values, batch_size=_VALUES_AT_ONCE)
+        return sites, values, densities
     matches = values == current
     indices = jnp.arange(values.size)
     options = values[((matches * indices).sum() + indices) % values.size]
+    sites, others = lax.scan(try_value, sites, options[1:])
     # A start outside the set must be left, whatever its density.
     staying = jnp.where(matches.any(), log_density, -jnp.inf)
-    return options, jnp.concatenate([staying[None], jax.vmap(evaluate)(options[1:])])
+    return sites, options, jnp.concatenate([staying[None], others])
 
 
 def _gumbel_choice(noise: Noise, logits: Array) -> Array:
