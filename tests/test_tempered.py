@@ -22,8 +22,8 @@ def assert_evidence(result, expected):
     "dimension", [1, pytest.param(5, marks=slow), pytest.param(20, marks=slow)]
 )
 def test_weights_of_separated_modes(key, dimension):
-    # Tempering finds a mode at a rate set by its volume, here at least 1/32 of the other's.
-    centre, width = 10 / np.sqrt(dimension), 0.5 ** min(5 / dimension, 1)
+    # Tempering finds a mode at a rate set by its volume, here at least 1/315 of the other's.
+    centre, width = 10 / np.sqrt(dimension), 0.5 if dimension <= 5 else 0.75
 
     def log_density(x):
         wide = stats.norm.logpdf(x, -centre, 1).sum() + np.log(0.2)
@@ -31,6 +31,47 @@ def test_weights_of_separated_modes(key, dimension):
 
     kernel = jaxmc.tempered(jaxmc.hmc(), dist.Normal(0, 2 * centre))
     result = jaxmc.sample(key, log_density, np.full(dimension, -centre), kernel=kernel)
+    assert abs((result.draws.mean(-1) > 0).mean() - 0.8) < 0.03
+    assert_evidence(result, 0)
+
+
+def narrow_and_wide(x, width=0.5):
+    """The narrow mode has `width ** 20` of the other's volume, and four fifths of the mass."""
+    wide = stats.norm.logpdf(x, -np.sqrt(5), 1).sum() + np.log(0.2)
+    return jnp.logaddexp(wide, stats.norm.logpdf(x, np.sqrt(5), width).sum() + np.log(0.8))
+
+
+@slow
+@pytest.mark.parametrize(("width", "start"), [(0.5, 2.2), (0.6, -2.2)], ids=["leave", "enter"])
+def test_a_mode_too_narrow_to_mix_is_reported(key, width, start):
+    kernel = jaxmc.tempered(jaxmc.hmc(), dist.Normal(0, 4.5))
+    with pytest.warns(jaxmc.SamplingWarning):
+        result = jaxmc.sample(
+            key,
+            narrow_and_wide,
+            np.full(20, start),
+            data=width,
+            kernel=kernel,
+            num_warmup=4000,
+            num_draws=4000,
+        )
+    assert "stuck_ladder" in kinds(result)
+
+
+@slow
+def test_a_reference_with_a_peak_near_each_mode_finds_the_narrow_one(key):
+    class TwoPeaks:
+        peaks = dist.Normal(np.array([[-2.0], [2.0]]) * np.ones(20), np.array([[1.3], [0.8]]))
+
+        def sample(self, key):
+            first, second = jax.random.split(key)
+            return self.peaks.sample(first)[jax.random.randint(second, (), 0, 2)]
+
+        def log_prob(self, x):
+            return jax.nn.logsumexp(self.peaks.log_prob(x).sum(1)) - np.log(2)
+
+    kernel = jaxmc.tempered(jaxmc.hmc(), TwoPeaks(), num_levels=8)
+    result = jaxmc.sample(key, narrow_and_wide, np.full(20, -2.2), kernel=kernel)
     assert abs((result.draws.mean(-1) > 0).mean() - 0.8) < 0.03
     assert_evidence(result, 0)
 

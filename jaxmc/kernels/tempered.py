@@ -47,13 +47,18 @@ def tempered(kernel: Any, reference: Any = None, *, num_levels: int = 24) -> Ker
 
 @pytree
 class LadderState(State):
-    """Arrays are led by the level, hottest first. The reference level has no kernel state."""
+    """Arrays are led by the level, hottest first. The reference level has no kernel state.
+
+    A position is `from_reference` if it has been at the reference level since it was last at the
+    target's, and `renewed_at` is the step of that visit.
+    """
 
     positions: PyTree
     log_densities: Array
     levels: Any
     from_reference: Array
-    parity: Array
+    renewed_at: Array
+    step: Array
 
 
 @pytree
@@ -118,8 +123,8 @@ class Tempered(Composite):
         levels = jax.vmap(enter_level)(self.kernel, self.betas[1:])
         log_density = target(position)
         spread = jax.vmap(lambda: (position, log_density), axis_size=self.num_levels)()
-        from_reference = jnp.zeros(self.num_levels, bool)
-        return LadderState(position, log_density, *spread, levels, from_reference, jnp.int32(0))
+        origins = jnp.zeros(self.num_levels, bool), jnp.zeros(self.num_levels, jnp.int32)
+        return LadderState(position, log_density, *spread, levels, *origins, jnp.int32(0))
 
     def move(self, noise: Noise, target: Target, state: LadderState) -> tuple[LadderState, Info]:
         self = self._ready(target, state.position)
@@ -148,18 +153,20 @@ class Tempered(Composite):
 
         gaps = jnp.diff(self.betas)
         log_ratios = gaps * (gains[:-1] - gains[1:])
-        is_due = jnp.arange(gaps.size) % 2 == state.parity
+        is_due = jnp.arange(gaps.size) % 2 == state.step % 2
         swaps = is_due & (-noise.exponential(gaps.shape) < log_ratios)
-        carried = (positions, log_densities, state.from_reference.at[0].set(True))
-        positions, log_densities, arrived = jax.tree.map(lambda x: _swap(x, swaps), carried)
-        cold = take((positions, log_densities), -1)
-        moved = LadderState(
-            *cold, positions, log_densities, levels, arrived.at[-1].set(False), 1 - state.parity
+        origins = state.from_reference.at[0].set(True), state.renewed_at.at[0].set(state.step)
+        positions, log_densities, arrived, renewed_at = jax.tree.map(
+            lambda x: _swap(x, swaps), (positions, log_densities, *origins)
         )
+        origins = arrived.at[-1].set(False), renewed_at
+        cold = take((positions, log_densities), -1)
+        moved = LadderState(*cold, positions, log_densities, levels, *origins, state.step + 1)
         rejections, log_weights = 1 - acceptance_probability(log_ratios), gaps * gains[:-1]
         stats = {
             **take(infos.stats, -1),
             "round_trips": arrived[-1],
+            "unrenewed": renewed_at[-1] <= state.step // 2,
             "barrier": rejections.sum(),
             "swap_rejection": rejections,
             "stepping_stones": jnp.exp(log_weights - self.offsets),

@@ -21,6 +21,7 @@ _CURED_BY_WARMUP = {
     "improper",
     "heavy_tails",
     "divergences",
+    "stuck_ladder",
 }
 _CURED_BY_DRAWS = {"low_ess", "few_round_trips"}
 

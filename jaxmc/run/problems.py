@@ -21,6 +21,7 @@ _LEAST_STEPS_TO_FREEZE = 100
 # With fewer chains, their means say too little, and the draws themselves are cheap to analyse.
 _FEW_CHAINS = 16
 _LEAST_ROUND_TRIPS_PER_CHAIN = 2
+_MOST_UNRENEWED = 0.15
 
 
 class SamplingWarning(UserWarning):
@@ -95,7 +96,7 @@ class Verdict:
             if fatal := tuple(self._fatal()):
                 return fatal
             chains = (self._constant, self._frozen, self._duplicated, self._lost_mode)
-            groups = (self._precision, *chains, self._mixing, self._steps)
+            groups = (self._precision, *chains, self._mixing, self._steps, self._ladder)
             return tuple(problem for group in groups for problem in group())
 
     def _fatal(self) -> Iterator[Problem]:
@@ -275,6 +276,18 @@ class Verdict:
                     f"{rate.mean():.0%} of proposals{block} gave NaN and were rejected, which is "
                     "right only if the density is zero there. Declare the limits of "
                     f"{_listed(leaf_names(self.run.states.position), 4)} in constraints=.",
+                )
+
+    def _ladder(self) -> Iterator[Problem]:
+        # A few quick states can make many round trips while the rest stay trapped in one mode.
+        for _, rate in self._stats("unrenewed"):
+            if rate.mean() > _MOST_UNRENEWED:
+                yield Problem(
+                    "stuck_ladder",
+                    f"{rate.mean():.0%} of the draws come from states that had not been at the "
+                    "reference for half the run, so the weights of modes and the evidence have "
+                    "not settled. Raise num_warmup. If that does not help, a mode is too narrow "
+                    "to enter and leave: give a reference with a peak near every mode.",
                 )
         for _, rate in self._stats("round_trips"):
             trips = rate.mean() * self.total.count * self.settings.thin
