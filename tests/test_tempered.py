@@ -42,7 +42,7 @@ def narrow_and_wide(x, width=0.5):
 
 
 @slow
-@pytest.mark.parametrize(("width", "start"), [(0.5, 2.2), (0.6, -2.2)], ids=["leave", "enter"])
+@pytest.mark.parametrize(("width", "start"), [(0.5, 2.2), (0.65, -2.2)], ids=["leave", "enter"])
 def test_a_mode_too_narrow_to_mix_is_reported(key, width, start):
     kernel = jaxmc.tempered(jaxmc.hmc(), dist.Normal(0, 4.5))
     with pytest.warns(jaxmc.SamplingWarning):
@@ -52,7 +52,8 @@ def test_a_mode_too_narrow_to_mix_is_reported(key, width, start):
             np.full(20, start),
             data=width,
             kernel=kernel,
-            num_warmup=4000,
+            num_chains=32,
+            num_warmup=12_000,
             num_draws=4000,
         )
     assert "stuck_ladder" in kinds(result)

@@ -65,8 +65,8 @@ class Engine:
         )
 
     def compile_ahead(self, is_new: bool, warms_up: bool) -> None:
-        """Start compiling everything, the longest first."""
-        _ = warms_up and self.is_tuned and self._warm, is_new and self._begin, self._draw
+        """Start compiling everything, in the order that it is needed."""
+        _ = is_new and self._begin, warms_up and self.is_tuned and self._warm, self._draw
         if is_new:
             self.inspector.compile_ahead()
 
