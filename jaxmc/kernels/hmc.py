@@ -23,6 +23,9 @@ from jaxmc.tuning.trajectory import Flight, LengthTuning, find_widest
 # The limit on a trajectory's steps starts here, and doubles this often in a round of warm-up.
 _FIRST_STEP_LIMIT, _DOUBLINGS = 4, 14
 _NEAR_MISS = 1e-5
+# A few trajectories take finer steps for as long, which carries chains into and out of tails that
+# are too sharply curved for the tuned step. There they would be stuck for hundreds of draws.
+_REFINED_SHARE, _REFINEMENT = 1 / 16, 2
 
 
 def hmc(
@@ -39,7 +42,8 @@ def hmc(
     Whatever is left as None is learned during warm-up and then frozen.
 
     Args:
-        step_size: The longest leapfrog step, in the units of the metric.
+        step_size: The longest leapfrog step, in the units of the metric. A learned one is halved
+            for one trajectory in 16, which reaches sharply curved tails.
         trajectory_length: The mean duration of a trajectory, in the same units. Each one lasts
             between half and one and a half times as long.
         inverse_mass_matrix: Fixes the metric: variances, or a covariance matrix, of the
@@ -130,14 +134,17 @@ class Hmc(Kernel):
         """This iteration's step size and number of steps."""
         if self.max_steps == 1:
             return self.step_size, 1
-        duration = self.trajectory_length * (0.5 + noise.uniform())
+        jitter, refine_draw = noise.uniform((2,))
+        duration, step_size = self.trajectory_length * (0.5 + jitter), self.step_size
         most: Any = self.max_steps
+        if self.progress is None and "step_size" in self.learns:
+            step_size = jnp.where(refine_draw < _REFINED_SHARE, step_size / _REFINEMENT, step_size)
         if self.progress is not None:
             # Early trajectories stay short, since each will soon be tuned differently.
             doublings = _DOUBLINGS * jnp.maximum(self.progress - SEARCH_ENDS / 2, 0)
             most = jnp.minimum(jnp.floor(_FIRST_STEP_LIMIT * 2**doublings), most)
-        num_steps = jnp.clip(jnp.ceil(duration / self.step_size), 1, most)
-        return jnp.minimum(duration / num_steps, self.step_size), num_steps.astype(jnp.int32)
+        num_steps = jnp.clip(jnp.ceil(duration / step_size), 1, most)
+        return jnp.minimum(duration / num_steps, step_size), num_steps.astype(jnp.int32)
 
     def prepare(self, target: Target, position: PyTree, num_chains: int) -> tuple[Self, Any]:
         chart = Chart(target, position)
