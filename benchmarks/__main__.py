@@ -15,7 +15,7 @@ from benchmarks.timing import NUM_CORES
 
 DEFAULT_SUITES = (
     *("steps", "scaling", "posteriors", "cold", "large", "gibbs"),
-    *("batches", "ensemble", "long", "variates", "summary"),
+    *("batches", "ensemble", "long", "checks", "variates", "summary"),
 )
 SUITES = (*DEFAULT_SUITES, "hard", "gpu")
 # These two time functions rather than samplers, and take no options.

@@ -20,7 +20,7 @@ _SMALL_PRODUCT = 144
 # Below this length the compiler unrolls a sum, and so vectorises it across chains.
 _SHORT_SUM = 32
 _LONG_SUM = 2048
-_SUM_GROUP = 64
+_SUM_GROUPS = range(64, 15, -1)
 
 _ELEMENTWISE = """
     abs add add_any and atan2 clamp complex div eq ge gt igamma igammac le lt max min mul ne
@@ -96,8 +96,10 @@ def _sum_rows(rows: Array) -> Array:
     if length <= _LONG_SUM:
         return lax.optimization_barrier(jnp.ones(length, rows.dtype)) @ rows
     # One running total would gather rounding error, so add up groups and then their totals.
-    whole = length - length % _SUM_GROUP
-    groups = _sum_rows(rows[:whole].reshape(_SUM_GROUP, -1)).reshape(-1, width)
+    # A group size that leaves no rows over saves copying them all.
+    group = min(_SUM_GROUPS, key=lambda size: length % size > 0)
+    whole = length - length % group
+    groups = _sum_rows(rows[:whole].reshape(group, -1)).reshape(-1, width)
     return _sum(groups, (0,)) + _sum(rows[whole:], (0,))
 
 
