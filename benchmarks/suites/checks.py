@@ -17,7 +17,12 @@ from benchmarks.timing import time_once
 from jaxmc.run.inspector import Inspector
 from jaxmc.run.problems import Verdict
 
-CHECKS = {Verdict: ("__init__", "problems"), Inspector: ("check", "rounding_noise")}
+CHECKS = [
+    (Verdict, "__init__"),
+    (Verdict.problems, "func"),
+    (Inspector, "check"),
+    (Inspector, "rounding_noise"),
+]
 NUM_CALLS = 3
 
 
@@ -34,9 +39,8 @@ def measure(arguments: dict[str, Any]) -> dict[str, Any]:
 
     sample(arguments)
     with contextlib.ExitStack() as stack:
-        for owner, names in CHECKS.items():
-            for name in names:
-                stack.enter_context(mock.patch.object(owner, name, clocked(getattr(owner, name))))
+        for owner, name in CHECKS:
+            stack.enter_context(mock.patch.object(owner, name, clocked(getattr(owner, name))))
         total = sum(time_once(lambda: sample(arguments)).seconds for _ in range(NUM_CALLS))
     return {"run s": total / NUM_CALLS, "checks": f"{sum(spent) / total:.1%}"}
 

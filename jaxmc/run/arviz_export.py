@@ -57,6 +57,7 @@ def to_arviz(
     with warnings.catch_warnings():
         # ArviZ takes more chains than draws for swapped axes, but here that is ordinary.
         warnings.filterwarnings("ignore", ".*(More chains|chain dimension to be longer)")
+        from_dict: Any = arviz.from_dict  # Its signature differs between ArviZ 0 and 1.
         if int(arviz.__version__.split(".")[0]) < 1:
-            return arviz.from_dict(**groups, **options)
-        return arviz.from_dict(groups, **options)
+            return from_dict(**groups, **options)
+        return from_dict(groups, **options)

@@ -87,9 +87,11 @@ class Call:
             self._store.commit(run, True)
         engine.analysis.remember(self.model)
         stored = as_returned(sink.contents(int(run.tally.count))) if sink else None
-        if run.watch.is_done:
-            run = replace(run, tuning=None)
-        return Result.of(run, engine.settings, engine.analysis.layout, stored, self.model)
+        kept = replace(run, tuning=None) if run.watch.is_done else run
+        result = Result.of(kept, engine.settings, engine.analysis.layout, stored, self.model)
+        if (verdict := self._driver.verdict) and verdict.run is run:
+            result._adopt(verdict)
+        return result
 
     def _sample(self) -> None:
         request, saved = self.request, self._store.read() if self._store else None

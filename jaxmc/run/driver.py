@@ -51,6 +51,7 @@ class Driver:
         self.engine, self.settings, self.goal = engine, engine.settings, goal
         self.sink, self.commit, self.may_upgrade = sink, commit, may_upgrade
         self.run: Run | None = None
+        self.verdict: Verdict | None = None
         is_watched = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
         self._bar_options: dict[str, Any] = {
             "disable": not (is_watched if progress is None else progress),
@@ -168,7 +169,8 @@ class Driver:
         layout, chains = self.engine.analysis.layout, self.settings.num_chains
         is_read = self.sink and Verdict.reads_draws(self.settings)
         draws = self.sink.contents(int(run.tally.count))[0] if is_read else None
-        if (decision := self.goal.next_length(Verdict(run, self.settings, layout, draws))) is None:
+        self.verdict = Verdict(run, self.settings, layout, draws)
+        if (decision := self.goal.next_length(self.verdict)) is None:
             return None
         length, discards = decision
         run = replace(run, goal=np.asarray(length))

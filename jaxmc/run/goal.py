@@ -44,7 +44,7 @@ class Goal:
         count = int(verdict.total.count)
         if count >= self.most_draws:
             return None
-        kinds = {problem.kind for problem in verdict.problems()}
+        kinds = {problem.kind for problem in verdict.problems}
         ess = verdict.ess().min(initial=math.inf)
         if self.may_discard and kinds & _CURED_BY_WARMUP:
             return min(2 * count, self.most_draws), True

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -91,6 +92,7 @@ class Verdict:
                 ess = (self.mixing.most_ess() if optimistic else self.mixing.ess())[: self.size]
             return np.where(self.mixing.variance[: self.size] == 0, np.inf, ess)
 
+    @cached_property
     def problems(self) -> tuple[Problem, ...]:
         with np.errstate(all="ignore"):
             if fatal := tuple(self._fatal()):

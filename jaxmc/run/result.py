@@ -126,11 +126,15 @@ class Result:
             )
         return Verdict(on_host(self.run), self.settings, self.layout, self.draws)
 
+    def _adopt(self, verdict: Verdict) -> None:
+        """Take the problems from a verdict already reached on this run, as if read before."""
+        vars(self)["problems"] = verdict.problems
+
     @cached_property
     def problems(self) -> tuple[Problem, ...]:
         """Every reason found to doubt the result; empty if there is none."""
         if is_traced(self) or not self._batch:
-            return self.verdict().problems()
+            return self.verdict().problems
         results = on_host(self)
         return tuple(
             replace(
