@@ -1,5 +1,6 @@
 """A posterior with its reference answer, and the test of whether draws are right."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -54,6 +55,10 @@ class Model:
             "data": self.data,
             "constraints": self.constraints,
         }
+
+    def for_float64(self) -> "Model":
+        """A copy. JAX remembers how it converted a NumPy array, and float32 runs would get that."""
+        return copy.deepcopy(self)
 
     def reported(self, draws: Position) -> np.ndarray:
         """Map draws, with leaves led by (chain, draw), to a (chain, draw, variable) array."""

@@ -1,6 +1,5 @@
 """Reference answers from a long, careful NumPyro run, for models with no closed form."""
 
-import copy
 import dataclasses
 import sys
 import zlib
@@ -38,8 +37,7 @@ def with_reference(
 def _long_run(model: Model, num_draws: int, target_acceptance: float) -> np.ndarray:
     from numpyro.infer import MCMC, NUTS
 
-    # JAX remembers its conversion of a NumPy array, and would hand it to float32 runs later.
-    model = copy.deepcopy(model)
+    model = model.for_float64()
     with jax.enable_x64(True):
         free = Unconstrained(model)
         kernel = NUTS(

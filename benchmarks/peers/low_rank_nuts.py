@@ -16,7 +16,7 @@ NUM_CHAINS, NUM_DRAWS = 4, 2500
 def score(model: Model) -> Score:
     # nutpie works in float64, as does the JAX backend that it ships for PyMC models.
     with jax.enable_x64(True):
-        free = Unconstrained(model)
+        free = Unconstrained(model.for_float64())
     init, value_and_grad = np.asarray(free.init), jax.jit(jax.value_and_grad(free.log_density))
 
     def evaluate(flat: np.ndarray) -> tuple[float, np.ndarray]:
