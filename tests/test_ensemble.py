@@ -47,6 +47,24 @@ def test_refuses_degenerate_starts(key):
         jaxmc.sample(key, lambda x: -x @ x, jaxmc.per_chain(on_a_line), kernel=jaxmc.ensemble())
 
 
+def test_in_a_loop_of_ones_own(key):
+    kernel = jaxmc.ensemble()
+    target = jaxmc.Target(SKEWED_PAIR["log_density"], constraints=SKEWED_PAIR["constraints"])
+    step = jax.vmap(lambda key, state: kernel.step(key, target, state)[0], axis_name="chains")
+
+    def advance(states, key):
+        states = step(jax.random.split(key, 512), states)
+        return states, states.position["scale"]
+
+    starts = dict(
+        zip(("scale", "x"), np.random.default_rng(0).uniform(1, 2, (2, 512)), strict=True)
+    )
+    states = jax.vmap(lambda position: kernel.init(target, position))(starts)
+    scales = jax.lax.scan(advance, states, jax.random.split(key, 1500))[1][500:]
+    # Each row is one ensemble, since only those are independent.
+    assert_moments(scales.T.reshape(16, -1), 1.5, 3**0.5 / 2)
+
+
 def test_bare_use_names_the_axis(key):
     kernel, target = jaxmc.ensemble(), jaxmc.Target(lambda x: -x @ x)
     with pytest.raises(ValueError, match="axis_name='chains'"):

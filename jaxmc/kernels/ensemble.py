@@ -72,7 +72,8 @@ class Ensemble(CoordinateKernel):
         kind, length = noise.uniform((2,))
         # All chains look the same two odd distances along their ensemble, into its other half.
         # That is a vector load, where partners of their own would be fetched one by one.
-        first, gap = noise.shared().integers(jnp.array([half_size, half_size - 1]), (2,))
+        drawn = noise.shared().integers(jnp.array([half_size, half_size - 1]), (2,))
+        first, gap = lax.all_gather(drawn, CHAIN_AXIS)[0]  # In a user's loop no noise is shared.
         distances = 2 * first + 1, 2 * ((first + 1 + gap) % half_size) + 1
 
         def half_step(half: Array, carry: tuple[Point, Any]) -> tuple[Point, Any]:
