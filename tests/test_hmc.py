@@ -185,13 +185,13 @@ def test_bad_settings():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::jaxmc.SamplingWarning")
+@unconverged
 def test_chains_do_not_stick_in_a_curved_tail():
-    """Without the finely stepped trajectories, the error in the sd of y is about 6%."""
+    """Without the finely stepped trajectories, the error in the sd of y is 3.7%, not 2.6%."""
 
     def banana(p):
         return -(p["x"] ** 2) / 8 - (p["y"] - p["x"] ** 2 / 2) ** 2 / 2
 
-    keys = jax.random.split(jax.random.key(0), 300)
+    keys = jax.random.split(jax.random.key(0), 900)
     sds = [jaxmc.sample(key, banana, {"x": 0, "y": 0}, num_draws=400).std["y"] for key in keys]
-    assert np.mean((np.array(sds) / 3 - 1) ** 2) ** 0.5 < 0.04
+    assert np.mean((np.array(sds) / 3 - 1) ** 2) ** 0.5 < 0.031

@@ -137,12 +137,12 @@ class Hmc(Kernel):
         jitter, refine_draw = noise.uniform((2,))
         duration, step_size = self.trajectory_length * (0.5 + jitter), self.step_size
         most: Any = self.max_steps
-        if self.progress is None and "step_size" in self.learns:
-            step_size = jnp.where(refine_draw < _REFINED_SHARE, step_size / _REFINEMENT, step_size)
         if self.progress is not None:
             # Early trajectories stay short, since each will soon be tuned differently.
             doublings = _DOUBLINGS * jnp.maximum(self.progress - SEARCH_ENDS / 2, 0)
             most = jnp.minimum(jnp.floor(_FIRST_STEP_LIMIT * 2**doublings), most)
+        elif "step_size" in self.learns:
+            step_size = jnp.where(refine_draw < _REFINED_SHARE, step_size / _REFINEMENT, step_size)
         num_steps = jnp.clip(jnp.ceil(duration / step_size), 1, most)
         return jnp.minimum(duration / num_steps, step_size), num_steps.astype(jnp.int32)
 
