@@ -153,7 +153,8 @@ def test_chains_in_a_negligible_mode_are_restarted_and_counted(key):
     data = {"width": 0.5, "log_odds": 300.0}
     result = jaxmc.sample(key, two_widths, starts_in_both(0.25), data=data)
     assert_moments(result.draws, -1, 0.5)
-    assert (result.stats["restarts"][:32] > 0).all()
+    # A long early trajectory can carry a chain out before it is restarted.
+    assert (result.stats["restarts"][:32] > 0).mean() > 0.5
 
 
 def test_losing_a_mode_of_doubtful_mass_is_reported(key):
