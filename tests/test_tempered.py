@@ -43,19 +43,21 @@ def narrow_and_wide(x, width=0.5):
 
 @slow
 @pytest.mark.parametrize(("width", "start"), [(0.5, 2.2), (0.65, -2.2)], ids=["leave", "enter"])
-def test_a_mode_too_narrow_to_mix_is_reported(key, width, start):
+def test_a_mode_too_narrow_for_swaps_is_weighed_by_jumps(key, width, start):
     kernel = jaxmc.tempered(jaxmc.hmc(), dist.Normal(0, 4.5))
+    result = jaxmc.sample(key, narrow_and_wide, np.full(20, start), data=width, kernel=kernel)
+    assert abs((result.draws.mean(-1) > 0).mean() - 0.8) < 0.03
+    assert_evidence(result, 0)
+
+
+@slow
+def test_states_trapped_in_a_narrow_mode_are_reported(key):
+    # A proposal of the user's own makes no jumps.
+    walk = jaxmc.metropolis_hastings(lambda x: dist.Normal(x, 0.4))
+    kernel = jaxmc.tempered(walk, dist.Normal(0, 4.5))
+    options = {"kernel": kernel, "num_chains": 32, "num_warmup": 4000, "num_draws": 2000}
     with pytest.warns(jaxmc.SamplingWarning):
-        result = jaxmc.sample(
-            key,
-            narrow_and_wide,
-            np.full(20, start),
-            data=width,
-            kernel=kernel,
-            num_chains=32,
-            num_warmup=12_000,
-            num_draws=4000,
-        )
+        result = jaxmc.sample(key, narrow_and_wide, np.full(20, 2.2), **options)
     assert "stuck_ladder" in kinds(result)
 
 

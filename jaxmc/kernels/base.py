@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -79,6 +79,9 @@ class Kernel:
     `init` and `step` are for your own loops. A subclass defines `move`, and whichever of the
     other methods it has a use for.
     """
+
+    #: Whether it moves freely in unconstrained coordinates, so that another move may do so too.
+    uses_coordinates: ClassVar[bool] = False
 
     def init(self, target: Target, position: PyTree) -> Any:
         """The state of one chain at a position."""

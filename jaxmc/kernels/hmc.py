@@ -92,6 +92,8 @@ def mala(
 class Hmc(Kernel):
     """`progress` is the share of its round of warm-up that is done, and None outside warm-up."""
 
+    uses_coordinates = True
+
     step_size: Any
     trajectory_length: Any
     metric: metrics.Metric | None

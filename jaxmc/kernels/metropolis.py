@@ -41,6 +41,11 @@ class Point:
     def at(chart: Chart, coordinates: Array) -> "Point":
         return Point(*chart.evaluate(coordinates)[1], coordinates)
 
+    @staticmethod
+    def of(chart: Chart, position: PyTree, log_density: Array) -> "Point":
+        coordinates = chart.coordinates(position)
+        return Point(position, log_density, chart.position(coordinates)[1], coordinates)
+
     def log_ratio(self, earlier: "Point") -> Array:
         # Subtracting first keeps a small Jacobian from being lost in a large log density.
         return (self.log_density - earlier.log_density) + (self.log_jacobian - earlier.log_jacobian)
@@ -52,10 +57,10 @@ class Point:
 class CoordinateKernel(Kernel):
     """A gradient-free kernel whose state is a `Point`."""
 
+    uses_coordinates = True
+
     def enter(
         self, target: Target, position: PyTree, previous: Any = None, log_density: Any = None
     ) -> Point:
         chart = Chart(target, position)
-        coordinates = chart.coordinates(position)
-        log_density = target(position) if log_density is None else log_density
-        return Point(position, log_density, chart.position(coordinates)[1], coordinates)
+        return Point.of(chart, position, target(position) if log_density is None else log_density)

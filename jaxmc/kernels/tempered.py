@@ -11,6 +11,7 @@ from jax import Array
 from jaxmc.kernels.base import Composite, Info, Kernel, Part, Plan, State, require_count
 from jaxmc.kernels.custom import as_kernel
 from jaxmc.kernels.metropolis import acceptance_probability
+from jaxmc.kernels.mode_jumps import ModeJumps
 from jaxmc.kernels.reference import Reference
 from jaxmc.noise import Noise
 from jaxmc.pytrees import Opaque, PyTree, namespace, pytree, select, static, take
@@ -26,7 +27,8 @@ _REFITS_PER_ROUND = 24
 def tempered(kernel: Any, reference: Any = None, *, num_levels: int = 24) -> Kernel:
     """Run `kernel` at a ladder of temperatures that swap states, to cross between modes.
 
-    Only the target level is stored. The result has `log_evidence` and `log_evidence_error`.
+    Each level also jumps between the modes that warm-up found. Only the target level is stored.
+    The result has `log_evidence` and `log_evidence_error`.
 
     Args:
         kernel: Any Metropolis-type kernel or sweep. A `conditional` block becomes a
@@ -72,6 +74,7 @@ class Tempered(Composite):
     betas: Any = None
     offsets: Any = None
     reference: Reference | None = None
+    jumps: ModeJumps | None = None
     given: tuple[tuple[str | None, Opaque], ...] = static(default=())
     num_levels: int = static(default=24)
 
@@ -97,7 +100,8 @@ class Tempered(Composite):
         if self.betas is not None:
             return self, tuning
         ladder = replace(self, betas=first_ladder(self.num_levels), offsets=jnp.zeros(gaps))
-        return replace(ladder, kernel=kernels, reference=reference), tuning
+        jumps = ModeJumps.build(self, target, position)
+        return replace(ladder, kernel=kernels, reference=reference, jumps=jumps), tuning
 
     def _ready(self, target: Target, position: PyTree) -> Self:
         return self.prepare(target, position, 1)[0] if self.betas is None else self
@@ -128,8 +132,8 @@ class Tempered(Composite):
 
     def move(self, noise: Noise, target: Target, state: LadderState) -> tuple[LadderState, Info]:
         self = self._ready(target, state.position)
-        reference = self.reference
-        assert reference is not None
+        reference, jumps = self.reference, self.jumps
+        assert reference is not None and jumps is not None
 
         def explore(level: Array, kernel: Kernel, beta: Array, *chain: Any) -> tuple[Any, Info]:
             position, log_density, previous = chain
@@ -138,6 +142,7 @@ class Tempered(Composite):
             known = heat.blend(log_density, reference.log_density(target, position))
             # Levels share the run's common stream, so they take equally long trajectories.
             own = noise.fork("explore").on_lane(noise.lane * self.num_levels + level)
+            position, known = jumps.move(own.fork("jump"), heated, position, known)
             return kernel.move(own, heated, kernel.enter(heated, position, previous, known))
 
         above = take((state.positions, state.log_densities), slice(1, None))
@@ -172,14 +177,13 @@ class Tempered(Composite):
             "stepping_stones": jnp.exp(log_weights - self.offsets),
         }
         coordinates = reference.chart(target, cold[0]).coordinates(cold[0])
-        return moved, Info(stats, (infos.feedback, rejections, log_weights, coordinates))
+        visit = jumps.visit(noise.fork("visit"), target, *cold)
+        return moved, Info(stats, (infos.feedback, rejections, log_weights, coordinates, visit))
 
     def tune(self, tuning: Any, feedback: Any, clock: Clock) -> tuple[Self, Any]:
-        assert self.reference is not None
-        (tunings, rejected, count), (reports, rejections, log_weights, coordinates) = (
-            tuning,
-            feedback,
-        )
+        assert self.reference is not None and self.jumps is not None
+        tunings, rejected, count = tuning
+        reports, rejections, log_weights, coordinates, visits = feedback
         kernels = self.kernel
         if tunings is not None:
             kernels, tunings = jax.vmap(lambda k, *rest: k.tune(*rest, clock))(
@@ -193,7 +197,8 @@ class Tempered(Composite):
         betas = jnp.where(is_respaced, respace(self.betas, rejected / count), self.betas)
         offsets = jax.nn.logsumexp(log_weights, -1) - jnp.log(log_weights.shape[-1])
         offsets = jnp.where(jnp.isfinite(offsets), offsets, self.offsets)
-        kernel = replace(self, kernel=kernels, betas=betas, offsets=offsets, reference=reference)
+        kernel = replace(self, betas=betas, offsets=offsets, reference=reference)
+        kernel = replace(kernel, kernel=kernels, jumps=self.jumps.tune(visits))
         return kernel, (tunings, rejected * ~due, count * ~due)
 
     def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
