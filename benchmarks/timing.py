@@ -1,15 +1,18 @@
 """The one way in which anything here is timed."""
 
 import os
+import statistics
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 
 MOST_CALLS = 3
 ENOUGH_SECONDS = 1.5
+NUM_TURNS = 21
 
 NUM_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
@@ -51,6 +54,16 @@ def compile_ahead(function: Callable, *arguments: Any) -> Timed:
 def time_jitted(function: Callable, *arguments: Any) -> Timed:
     compiled, compile_seconds, _ = compile_ahead(function, *arguments)
     return time_warm(lambda: compiled(*arguments), compile_seconds)
+
+
+def time_in_turns(functions: Iterable[Callable], *arguments: Any) -> list[Timed]:
+    """The median call of each, taken in turns, for calls so short that drift would decide."""
+    compiled = [compile_ahead(function, *arguments) for function in functions]
+    turns = [[time_once(partial(c.value, *arguments)) for c in compiled] for _ in range(NUM_TURNS)]
+    return [
+        Timed(calls[0].value, statistics.median(call.seconds for call in calls), built.seconds)
+        for built, calls in zip(compiled, zip(*turns, strict=True), strict=True)
+    ]
 
 
 def across_cores(run: Callable[[Any], Any], items: Iterable) -> list:

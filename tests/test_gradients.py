@@ -251,3 +251,20 @@ def test_training_a_network_through_the_sampler(key):
     start = (weights, optimizer.init(weights), jax.jit(loss)(weights, key, None)[1])
     losses = jax.lax.scan(train, start, jax.random.split(key, 800))[1]
     assert losses[0] > 0.05 and losses[-1] < 1e-4
+
+
+@pytest.mark.parametrize("size", [1, 6])
+def test_a_density_with_only_a_reverse_rule(key, size):
+    @jax.custom_vjp
+    def log(x):
+        return jnp.log(x)
+
+    log.defvjp(lambda x: (jnp.log(x), x), lambda x, cotangent: (cotangent / x,))
+
+    def mean(shapes):
+        def gamma(x):
+            return log(x ** (shapes.sum() - 1)) - 2 * x
+
+        return jaxmc.expectation(key, lambda x: x, gamma, 1.0, constraints=jaxmc.positive)
+
+    np.testing.assert_allclose(jax.grad(mean)(jnp.full(size, 5 / size)), 0.5, rtol=0.03)

@@ -14,7 +14,7 @@ from benchmarks.models import textbook
 from benchmarks.models.model import Data, Moments, Position, compare, moments
 from benchmarks.options import Options
 from benchmarks.scoring import Score, score
-from benchmarks.timing import time_jitted
+from benchmarks.timing import time_in_turns, time_jitted
 
 NUM_DATA_SETS, NUM_ROWS, NUM_COEFFICIENTS = 1000, 30, 3
 # The worst of 4,000 variables is right only at an ESS of several thousand. Both samplers keep
@@ -104,10 +104,8 @@ def gradient_cost(log_density: Callable, init: Position, data: Any, exact: Any) 
     def mean(data: Any, key: jax.Array) -> jax.Array:
         return jaxmc.expectation(key, lambda p, data: p["x"][0], log_density, init, data=data)
 
-    sampling, value, gradient = (
-        time_jitted(function, data, jax.random.key(0))
-        for function in (draw, mean, jax.value_and_grad(mean))
-    )
+    functions = draw, mean, jax.value_and_grad(mean)
+    sampling, value, gradient = time_in_turns(functions, data, jax.random.key(0))
     return {
         "gradient compile s": gradient.compile_seconds,
         "sample s": sampling.seconds,

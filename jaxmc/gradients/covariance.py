@@ -8,6 +8,7 @@ the mean and from its derivative. Draws are visited one per chain at a time, and
 way back, so memory never grows as draws times inputs.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
+from jax.flatten_util import ravel_pytree
 
 from jaxmc.gradients.integrand import Inputs, Integrand
 from jaxmc.pytrees import PyTree, is_float, take
@@ -26,6 +28,8 @@ from jaxmc.tracing import concrete, refusing_derivative
 _SUBSET = 2048
 # Inputs are nudged by this share of their size to see whether an edge moves with them.
 _NUDGE = 0.02
+# Up to this many numbers, the whole Jacobian in one pass over the draws beats a pass each way.
+_MOST_FORWARD_INPUTS = 4
 
 _refuse_second = refusing_derivative(
     "Second derivatives of jaxmc.expectation are not supported: they need third moments that its "
@@ -70,6 +74,7 @@ def _fit_controls(integrand: Integrand, inputs: Inputs, draws: PyTree) -> Array:
     return jnp.where(is_safe & jnp.isfinite(multiples).all(), multiples, 0)
 
 
+@partial(jax.vmap, in_axes=(None, None, None, 0))
 def _controlled(integrand: Integrand, inputs: Inputs, multiples: Array, x: PyTree) -> Any:
     value, log_density = integrand.values(inputs, x)
     if integrand.dimension == 0:
@@ -81,11 +86,12 @@ def _controlled(integrand: Integrand, inputs: Inputs, multiples: Array, x: PyTre
 
 
 def _chain_means(term: Callable[[PyTree], PyTree], draws: PyTree) -> PyTree:
+    """The mean over draws of `term`, which takes one draw of every chain."""
     num_draws = jax.tree.leaves(draws)[0].shape[1]
 
     @jax.checkpoint
     def at(index: Array) -> PyTree:
-        return jax.vmap(term)(jax.tree.map(lambda leaf: leaf[:, index], draws))
+        return term(jax.tree.map(lambda leaf: leaf[:, index], draws))
 
     def add(totals: PyTree, index: Array) -> tuple[PyTree, None]:
         return jax.tree.map(jnp.add, totals, at(index)), None
@@ -105,30 +111,11 @@ def _fit(integrand: Integrand, inputs: Inputs, draws: PyTree) -> tuple[Array, Ar
     return _fit_controls(integrand, inputs, draws), rough
 
 
-def _surrogate(
-    integrand: Integrand, inputs: Inputs, draws: PyTree, multiples: Array, rough: Array
-) -> Array:
-    """Equal to each chain's mean, with the derivative that the identity gives."""
-
-    def term(x: PyTree) -> tuple[Array, Array, Array]:
-        value, log_density = _controlled(integrand, inputs, multiples, x)
-        change = log_density - lax.stop_gradient(log_density)
-        return value - rough, lax.stop_gradient(value - rough) * change, change
-
-    values, products, changes = _chain_means(term, draws)
-    # Both factors are centred over all chains: centring within one would be biased.
-    fixed = lax.stop_gradient(values)
-    covariances = (
-        products - fixed.mean(0) * changes[:, None] - (fixed - fixed.mean(0)) * changes.mean()
-    )
-    return rough + values + covariances
-
-
 @partial(jax.jit, static_argnums=0)
 def _means(integrand: Integrand, inputs: Inputs, draws: PyTree) -> Array:
     multiples, rough = _fit(integrand, inputs, draws)
     return rough + _chain_means(
-        lambda x: _controlled(integrand, inputs, multiples, x)[0] - rough, draws
+        lambda xs: _controlled(integrand, inputs, multiples, xs)[0] - rough, draws
     )
 
 
@@ -166,12 +153,31 @@ def _has_moving_edge(
 def _means_and_tangents(
     integrand: Integrand, moving: tuple[int, ...], inputs: Inputs, draws: PyTree, tangents: Any
 ) -> tuple[Array, Array]:
-    fitted = _fit(integrand, inputs, draws)
-    return jax.jvp(
-        lambda *values: _surrogate(integrand, _with(inputs, moving, values), draws, *fitted),
-        [inputs[index] for index in moving],
-        tangents,
-    )
+    multiples, rough = _fit(integrand, inputs, draws)
+
+    def controlled(xs: PyTree, *values: Array) -> Any:
+        return _controlled(integrand, _with(inputs, moving, values), multiples, xs)
+
+    def along(tangents: list[Array]) -> tuple[Array, Array]:
+        def term(xs: PyTree) -> tuple[Array, Array, Array]:
+            primals = [inputs[index] for index in moving]
+            (values, _), (slopes, changes) = jax.jvp(partial(controlled, xs), primals, tangents)
+            return values - rough, slopes + (values - rough) * changes[:, None], changes
+
+        values, uncentred, changes = _chain_means(term, draws)
+        # Both factors are centred over all chains: centring within one would be biased.
+        mean = values.mean(0)
+        centring = mean * changes[:, None] + (values - mean) * changes.mean()
+        return rough + values, uncentred - centring
+
+    flat, unravel = ravel_pytree(tangents)
+    if 0 < flat.size <= _MOST_FORWARD_INPUTS:
+        # Code with a custom_vjp, such as odeint, has no forward mode, and raises here.
+        with contextlib.suppress(TypeError):
+            basis = jax.vmap(unravel)(jnp.eye(flat.size, dtype=flat.dtype))
+            means, jacobian = jax.vmap(along, out_axes=(None, 0))(basis)
+            return means, jnp.tensordot(flat.astype(jacobian.dtype), jacobian, 1)
+    return along(tangents)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

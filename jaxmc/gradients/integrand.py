@@ -68,8 +68,11 @@ class Integrand:
             second = None  # JAX cannot differentiate this density, so it offers no controls.
         if second is None:
             second, dimension = trace(no_slopes, position, vector(0)), 0
-        split, programs = len(first.consts), (first, second)
-        opened = (_opened(first, slice(split)), _opened(second, slice(split, None)))
+        programs = (first, second)
+        # What both programs close over is one input, so that it is differentiated once.
+        inputs = {id(value): value for program in programs for value in program.consts}
+        places = tuple(tuple(list(inputs).index(id(x)) for x in p.consts) for p in programs)
+        opened = _opened(first, places[0]), _opened(second, places[1])
         # A callback's Python function is not part of the trace, so such code is never reused.
         calls_back = any("callback" in str(program) for program in programs)
         digest = object() if calls_back else tuple(digest_program(p, False) for p in programs)
@@ -82,9 +85,11 @@ class Integrand:
                 structure, [x.reshape(flat.shape[:-1] + y.shape) for x, y in pairs]
             )
 
-        return Integrand(*opened, dimension, digest), [*first.consts, *second.consts], shaped
+        return Integrand(*opened, dimension, (digest, places)), [*inputs.values()], shaped
 
 
-def _opened(program: Any, own: slice) -> Callable[..., Any]:
+def _opened(program: Any, places: tuple[int, ...]) -> Callable[..., Any]:
     jaxpr = program.jaxpr
-    return lambda inputs, *args: jax.core.eval_jaxpr(jaxpr, inputs[own], *jax.tree.leaves(args))
+    return lambda inputs, *args: jax.core.eval_jaxpr(
+        jaxpr, [inputs[place] for place in places], *jax.tree.leaves(args)
+    )
