@@ -78,9 +78,9 @@ class MemorySink:
             new[:, :filled] = np.asarray(old)[:, :filled]
         self._arrays = larger
 
-    def most_from(self, start: int) -> float:
-        """The most draws that a window from `start` may hold."""
-        return math.inf
+    def fitting(self, start: int, wanted: int) -> int:
+        """How many of the `wanted` draws a window from `start` should hold."""
+        return wanted
 
     def window(self, start: int, stop: int) -> PyTree:
         return jax.tree.map(lambda array: array[:, start:stop], self._arrays)

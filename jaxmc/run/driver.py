@@ -154,8 +154,8 @@ class Driver:
         first, thin = int(run.tally.count), self.settings.thin
         is_unmeasured = self.settings.num_warmup == 0 and first < _MEASURED_AT
         stop = min(int(run.goal), _MEASURED_AT) if is_unmeasured else int(run.goal)
-        room = self.sink.most_from(first) if self.sink else stop
-        count = int(min(max(leg // thin, 1), stop - first, room))
+        count = max(leg // thin, 1)
+        count = min(self.sink.fitting(first, count) if self.sink else count, stop - first)
         window = self.sink.window(first, first + count) if self.sink else None
         run = self.engine.draw(run, count, window, thin)
         if self.sink:

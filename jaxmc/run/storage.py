@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import math
 import shutil
 import signal
 import threading
@@ -27,7 +28,7 @@ __all__ = ["Checkpoint", "Saved", "read", "save"]
 _MOST_BYTES_READ = 2**28
 _CHUNKS_AT_ONCE = 8
 # Commits are spaced so that they take at most about one part in this many of the time.
-_COMMIT_SHARE = 20
+_COMMIT_SHARE = 50
 
 
 @contextlib.contextmanager
@@ -144,10 +145,13 @@ class Checkpoint:
                 "jaxmc.load of that path, or give a new path."
             )
 
-    def most_from(self, start: int) -> int:
-        """A window ends with a chunk, since Zarr would read and rewrite one that is cut."""
+    def fitting(self, start: int, wanted: int) -> int:
+        """A window ends with a chunk if it can, since Zarr reads and rewrites one that is cut."""
         size = self.archive.draws_per_chunk
-        return _CHUNKS_AT_ONCE * size - start % size
+        begun = start % size
+        if begun + wanted < size:
+            return wanted
+        return min(math.ceil((begun + wanted) / size), _CHUNKS_AT_ONCE) * size - begun
 
     def reserve(self, filled: int, wanted: int) -> None:
         layout, chains = self.archive.layout, self.archive.settings.num_chains
