@@ -6,6 +6,7 @@ import pytest
 import jaxmc
 from jaxmc import dist, testing
 from jaxmc.kernels import mode_jumps
+from tests.exact import kinds
 
 REFERENCE = dist.LogNormal(1.0, 3.0)
 POSITIVE = {"s": jaxmc.positive}
@@ -47,10 +48,10 @@ def is_invariant(key, kernel):
 def test_the_modes_are_learned(tuned):
     modes = jax.tree.map(np.asarray, tuned.jumps.modes)
     centres, scales = modes.centres[modes.known, 0], modes.scales[modes.known, 0]
-    order = np.argsort(centres)
-    # These are the mean and sd of the log of each gamma, from the digamma function.
-    np.testing.assert_allclose(centres[order], [-0.823, 3.909], atol=0.1)
-    np.testing.assert_allclose(scales[order], [0.533, 0.082], rtol=0.15)
+    # The logs of the gammas are -0.82 ± 0.53 and 3.91 ± 0.08. A mode may fill several slots.
+    is_low, is_high = abs(centres + 0.82) < 2 * 0.53, abs(centres - 3.91) < 2 * 0.08
+    assert is_low.any() and is_high.any() and (is_low | is_high).all()
+    assert scales[is_low].max() > 0.2 > scales[is_high].max()
 
 
 def test_jumps_keep_every_level_invariant(key, tuned):
@@ -66,3 +67,19 @@ def test_a_jump_without_its_stretch_factor_is_caught(key, tuned, monkeypatch):
 
     monkeypatch.setattr(mode_jumps, "accept_or_reject", forget_stretch)
     assert not is_invariant(key, tuned)
+
+
+@pytest.mark.slow
+def test_a_mode_that_is_found_after_warm_up_is_reported(key, tuned):
+    def with_spike(p):
+        return jnp.logaddexp(two_gammas(p), dist.LogNormal(8.0, 0.002).log_prob(p["s"]))
+
+    options = {"kernel": tuned, "constraints": POSITIVE, "num_warmup": 0, "num_draws": 1000}
+    assert not jaxmc.sample(key, two_gammas, {"s": 0.5}, **options).problems
+    with pytest.warns(jaxmc.SamplingWarning):
+        result = jaxmc.sample(key, with_spike, {"s": 0.5}, **options)
+    assert "late_mode" in kinds(result)
+    again = jaxmc.sample(
+        key, with_spike, jaxmc.per_chain(result.last), kernel=tuned, constraints=POSITIVE
+    )
+    assert abs((again.draws["s"] > 1000).mean() - 0.5) < 0.03

@@ -169,3 +169,10 @@ def test_refusals(key):
     ]:
         with pytest.raises(ValueError, match=reason):
             jaxmc.sample(key, far_apart, {"x": 8, "y": 0.1}, kernel=kernel)
+
+
+@slow
+def test_evidence_counts_the_mass_beyond_the_reference(key):
+    kernel = jaxmc.tempered(jaxmc.random_walk(), dist.Uniform(1.0, 4.0), num_levels=8)
+    options = {"kernel": kernel, "constraints": jaxmc.positive}
+    assert_evidence(jaxmc.sample(key, PRIOR.log_prob, 2.0, **options), 0)

@@ -16,17 +16,23 @@ from jaxmc.kernels.metropolis import Point, accept_or_reject
 from jaxmc.noise import Noise
 from jaxmc.pytrees import PyTree, leaf_names, pytree, static
 from jaxmc.target import Target
+from jaxmc.tuning.clock import Clock
 from jaxmc.tuning.modes import Modes, Visit
 
 # A fall in log density of this much, on the way to a mode's centre, marks another mode.
 _VALLEY_DEPTH = 4.0
+_CLEARLY_HIGHER = 1.0
 
 
 @pytree
 class ModeJumps:
-    """Leaves flagged in `held` never jump: their kernel may keep them to a support of its own."""
+    """Leaves flagged in `held` never jump: their kernel may keep them to a support of its own.
+
+    `highest` is the greatest log density, in coordinates, of the last round of warm-up.
+    """
 
     modes: Modes
+    highest: Array
     held: tuple[bool, ...] = static()
 
     @staticmethod
@@ -34,7 +40,8 @@ class ModeJumps:
         parts = [part for part in kernel.parts(target, position) if part.kernel.uses_coordinates]
         free = {name for part in parts for name in leaf_names(part.position)}
         held = tuple(name not in free for name in leaf_names(position))
-        return ModeJumps(Modes.empty(Chart(target, position, held).dimension), held)
+        modes = Modes.empty(Chart(target, position, held).dimension)
+        return ModeJumps(modes, jnp.zeros(()) + jnp.inf, held)
 
     def move(
         self, noise: Noise, target: Target, position: PyTree, log_density: Array
@@ -62,15 +69,26 @@ class ModeJumps:
 
         return lax.cond(modes.known.sum() > 1, jump, lambda: (position, log_density))
 
-    def visit(self, noise: Noise, target: Target, position: PyTree, log_density: Array) -> Visit:
-        """What one chain at the target's level tells the tuner."""
+    def visit(
+        self, noise: Noise, target: Target, position: PyTree, log_density: Array
+    ) -> tuple[Visit, Array]:
+        """What a chain at the target's level tells the tuner, and whether it has found a mode
+        that is higher than any seen in warm-up."""
         chart = Chart(target, position, self.held)
         point = Point.of(chart, position, log_density)
         mode = self.modes.nearest(point.coordinates)
+        centre = self.modes.shape_of(mode)[0]
         # The share is random, since halfway there may be the top of a third mode.
-        step = (0.25 + noise.uniform() / 2) * (self.modes.shape_of(mode)[0] - point.coordinates)
-        is_joined = Point.at(chart, point.coordinates + step).log_ratio(point) > -_VALLEY_DEPTH
-        return Visit(point.coordinates, log_density, mode, ~is_joined)
+        step = (0.25 + noise.uniform() / 2) * (centre - point.coordinates)
+        between = Point.at(chart, point.coordinates + step)
+        is_apart = ~(between.log_ratio(point) > -_VALLEY_DEPTH)
+        height = point.log_density + point.log_jacobian
+        # The neck of a funnel is high too, but no valley parts it from the centre.
+        is_parted = is_apart & (between.log_ratio(Point.at(chart, centre)) < -_VALLEY_DEPTH)
+        is_unknown = is_parted & (height > self.highest + _CLEARLY_HIGHER)
+        return Visit(point.coordinates, height, mode, is_apart), is_unknown
 
-    def tune(self, visits: Visit) -> "ModeJumps":
-        return replace(self, modes=self.modes.update(visits))
+    def tune(self, visits: Visit, clock: Clock) -> "ModeJumps":
+        earlier = jnp.where(clock.step > 0, self.highest, -jnp.inf)
+        highest = jnp.fmax(earlier, jnp.nanmax(visits.log_density))
+        return replace(self, modes=self.modes.update(visits), highest=highest)

@@ -167,17 +167,21 @@ class Tempered(Composite):
         origins = arrived.at[-1].set(False), renewed_at
         cold = take((positions, log_densities), -1)
         moved = LadderState(*cold, positions, log_densities, levels, *origins, state.step + 1)
+        visit, is_unknown = jumps.visit(noise.fork("visit"), target, *cold)
         rejections, log_weights = 1 - acceptance_probability(log_ratios), gaps * gains[:-1]
+        # No spacing of the ladder helps a state that lies where the reference is zero.
+        rejections = jnp.where(gains[1:] < jnp.inf, rejections, 0)
         stats = {
             **take(infos.stats, -1),
             "round_trips": arrived[-1],
             "unrenewed": renewed_at[-1] <= state.step // 2,
+            "unknown_mode": is_unknown,
+            "covered": reference.log_density(target, cold[0]) > -jnp.inf,
             "barrier": rejections.sum(),
             "swap_rejection": rejections,
             "stepping_stones": jnp.exp(log_weights - self.offsets),
         }
         coordinates = reference.chart(target, cold[0]).coordinates(cold[0])
-        visit = jumps.visit(noise.fork("visit"), target, *cold)
         return moved, Info(stats, (infos.feedback, rejections, log_weights, coordinates, visit))
 
     def tune(self, tuning: Any, feedback: Any, clock: Clock) -> tuple[Self, Any]:
@@ -198,7 +202,7 @@ class Tempered(Composite):
         offsets = jax.nn.logsumexp(log_weights, -1) - jnp.log(log_weights.shape[-1])
         offsets = jnp.where(jnp.isfinite(offsets), offsets, self.offsets)
         kernel = replace(self, betas=betas, offsets=offsets, reference=reference)
-        kernel = replace(kernel, kernel=kernels, jumps=self.jumps.tune(visits))
+        kernel = replace(kernel, kernel=kernels, jumps=self.jumps.tune(visits, clock))
         return kernel, (tunings, rejected * ~due, count * ~due)
 
     def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
@@ -211,13 +215,14 @@ class Tempered(Composite):
         return super().user_code(noise, target, position), reference.log_density(target, drawn)
 
     def evidence(self, averages: dict[str, Any]) -> tuple[Any, Any]:
-        weights = averages["stepping_stones"]
+        weights, covered = averages["stepping_stones"], averages["covered"]
         xp = namespace((weights, self.offsets))
-        means = weights.mean(-2)
+        # The stones reach only the part of the target where the reference is not zero.
+        means, share = weights.mean(-2), covered.mean(-1)
         # To first order the estimate is a mean of one term per chain, and chains are independent.
-        terms = (weights / means[..., None, :]).sum(-1)
+        terms = (weights / means[..., None, :]).sum(-1) - covered / share[..., None]
         error = terms.std(-1, ddof=1) / terms.shape[-1] ** 0.5
-        return (xp.asarray(self.offsets) + xp.log(means)).sum(-1), error
+        return (xp.asarray(self.offsets) + xp.log(means)).sum(-1) - xp.log(share), error
 
 
 def _log_densities(target: Target, positions: PyTree) -> Array:

@@ -22,6 +22,7 @@ _CURED_BY_WARMUP = {
     "heavy_tails",
     "divergences",
     "stuck_ladder",
+    "late_mode",
 }
 _CURED_BY_DRAWS = {"low_ess", "few_round_trips"}
 

@@ -237,12 +237,15 @@ class Verdict:
         if disagrees.any():
             strays = np.flatnonzero(mixing.strays().any(0))
             apart = f" Chains {_listed(strays)} are far from the rest." if strays.size else ""
+            is_tempered = any(self._stats("round_trips"))
+            mend = "a reference with a peak near each"
+            mend = mend if is_tempered else "kernel=jaxmc.tempered(jaxmc.hmc())"
             yield Problem(
                 "chains_disagree",
                 f"The chains disagree about {self._names(disagrees, -rhat)} (R-hat up to "
                 f"{np.nanmax(rhat[disagrees]):.3g}).{apart} Run longer. If that does not help, the "
                 "posterior is improper or unidentified, or has separated modes, whose weights "
-                "need kernel=jaxmc.tempered(jaxmc.hmc()).",
+                f"need {mend}.",
             )
 
     def _effective_draws(self) -> Iterator[Problem]:
@@ -290,6 +293,14 @@ class Verdict:
                     "reference for half the run, so the weights of modes and the evidence have "
                     "not settled. Raise num_warmup. If that does not help, a mode is too narrow "
                     "to enter and leave: give a reference with a peak near every mode.",
+                )
+        for _, rate in self._stats("unknown_mode"):
+            if rate.any():
+                yield Problem(
+                    "late_mode",
+                    f"Chains {_listed(np.flatnonzero(rate))} reached a high mode that warm-up had "
+                    "not found, so its weight and the evidence are too low. Sample again from "
+                    "jaxmc.per_chain(result.last), or raise num_warmup.",
                 )
         for _, rate in self._stats("round_trips"):
             trips = rate.mean() * self.total.count * self.settings.thin
