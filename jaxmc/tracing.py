@@ -74,6 +74,11 @@ def used_leaves(fn: Callable[[PyTree], Any], argument: PyTree) -> list[bool]:
     return [any(reached_outputs(program, [other == i for other in indices])) for i in indices]
 
 
+def calls_back(program: Any) -> bool:
+    """Whether it calls Python code, which is not part of the trace and so escapes its digest."""
+    return "callback" in str(program)
+
+
 def digest_arrays(tree: PyTree) -> str:
     """A hash of the shapes, types and contents of the leaves."""
     digest = hashlib.sha256()

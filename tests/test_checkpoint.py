@@ -182,3 +182,15 @@ def test_twenty_kills_change_no_draw(path, tmp_path_factory):
     assert_same(poisson_run(checkpoint=path, num_draws=1000), poisson_run(num_draws=1000))
     assert not list(path.rglob("*.partial"))
     assert {entry.name for entry in path.parent.iterdir()} <= {"run", ".run.jaxmc-lock"}
+
+
+def test_a_different_external_density_is_refused(key, path):
+    def run(centre, num_draws):
+        density = jaxmc.external(lambda x: -((x - centre) ** 2).sum(-1), vectorized=True)
+        options = {"kernel": jaxmc.random_walk(), "num_draws": num_draws, "checkpoint": path}
+        return jaxmc.sample(key, density, np.zeros(2), **options)
+
+    run(0.0, 200)
+    with pytest.raises(ValueError, match="different log_density"):
+        run(0.1, 300)
+    assert run(0.0, 300).num_draws == 300

@@ -22,7 +22,7 @@ from jaxmc.run.job import Job, Model
 from jaxmc.run.starts import Drawn, Start
 from jaxmc.run.tally import Layout, Shapes
 from jaxmc.target import Target
-from jaxmc.tracing import digest_program, trace
+from jaxmc.tracing import calls_back, digest_program, trace
 
 _REMEMBERED = 64
 
@@ -44,6 +44,7 @@ class Analysis:
     start_digest: str
     closes_over_tracers: bool
     closes_over_arrays: bool
+    calls_back: bool
     reach: Snapshot | None = None
     first_leg: int = 2
 
@@ -182,4 +183,5 @@ def _analyse(model: Model, num_chains: int | None, multiple: int, fixes: bool) -
         start_digest="" if closes_over_tracers else digest_program(starting),
         closes_over_tracers=closes_over_tracers,
         closes_over_arrays=any(isinstance(value, np.ndarray) for value in program.consts),
+        calls_back=calls_back(program),
     )

@@ -19,7 +19,7 @@ from jaxmc.run.buffers import MemorySink, as_returned, require_fits
 from jaxmc.run.driver import Driver, NeedsFloat64
 from jaxmc.run.engine import Engine
 from jaxmc.run.goal import Goal
-from jaxmc.run.identity import hash_tree, identify, require_same
+from jaxmc.run.identity import densities_agree, hash_tree, identify, require_same, witness
 from jaxmc.run.job import Model, Run, Settings
 from jaxmc.run.problems import SamplingWarning
 from jaxmc.run.programs import precision
@@ -208,19 +208,17 @@ def _with_witness(engine: Engine, run: Run) -> Run:
     """Note the log densities at the start, if the kernel keeps none to recognise the model by."""
     if run.states.log_density is not None or engine.job.target.function is None:
         return run
-    witness = (run.states.position, engine.begin()[3])
-    return replace(run, identity={**run.identity, "witness": witness})
+    noted = (run.states.position, engine.begin()[3])
+    return replace(run, identity={**run.identity, "witness": noted})
 
 
 def _require_same_density(engine: Engine, run: Run, identity: dict[str, Any], where: str) -> None:
     """Where the hashes of the code cannot vouch for the model, compare its values instead."""
-    positions, known = run.identity.get("witness", (run.states.position, run.states.log_density))
-    if known is None or np.array_equal(run.identity.get("code", ()), identity["code"]):
+    positions, known = witness(run)
+    has_same_code = np.array_equal(run.identity.get("code", ()), identity["code"])
+    if known is None or (has_same_code and not engine.analysis.calls_back):
         return
-    positions = jax.tree.unflatten(
-        jax.tree.structure(run.states.position), jax.tree.leaves(positions)
-    )
-    if not np.allclose(engine.log_densities(positions), known, rtol=1e-5, atol=0.02):
+    if not densities_agree(engine.log_densities(positions), known):
         raise ValueError(f"{where} was made with a different log_density or data. Pass the same.")
 
 

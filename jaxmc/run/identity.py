@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxmc.inputs import Fixed, cast
 from jaxmc.run.analysis import Analysis
-from jaxmc.run.job import Model
+from jaxmc.run.job import Model, Run
 from jaxmc.tracing import digest_arrays
 
 _PARTS = {
@@ -66,6 +66,17 @@ def identify(model: Model, analysis: Analysis) -> dict[str, np.ndarray]:
         "start_code": _hash(analysis.start_digest),
         "versions": _hash(_versions()),
     }
+
+
+def witness(run: Run) -> tuple[Any, Any]:
+    """Positions, with the chain axis last, and the log densities that the run's model gave them."""
+    positions, known = run.identity.get("witness", (run.states.position, run.states.log_density))
+    structure = jax.tree.structure(run.states.position)
+    return jax.tree.unflatten(structure, jax.tree.leaves(positions)), known
+
+
+def densities_agree(found: Any, known: Any) -> bool:
+    return np.allclose(found, known, rtol=1e-5, atol=0.02)
 
 
 def require_same(
