@@ -14,7 +14,8 @@ from jaxmc.constraints import (
 from jaxmc.external import external
 from jaxmc.gradients.estimate import Estimate
 from jaxmc.gradients.evidence import EvidenceFit, maximize_evidence
-from jaxmc.gradients.expectation import expectation, sensitivity
+from jaxmc.gradients.expectation import expectation
+from jaxmc.gradients.sensitivity import sensitivity
 from jaxmc.interop import from_numpyro
 from jaxmc.kernels.base import Info, Kernel, State
 from jaxmc.kernels.conditional import conditional, conditional_draw

@@ -254,6 +254,7 @@ def test_training_a_network_through_the_sampler(key):
 
 
 @pytest.mark.parametrize("size", [1, 6])
+@slow
 def test_a_density_with_only_a_reverse_rule(key, size):
     @jax.custom_vjp
     def log(x):
@@ -268,3 +269,34 @@ def test_a_density_with_only_a_reverse_rule(key, size):
         return jaxmc.expectation(key, lambda x: x, gamma, 1.0, constraints=jaxmc.positive)
 
     np.testing.assert_allclose(jax.grad(mean)(jnp.full(size, 5 / size)), 0.5, rtol=0.03)
+
+
+@slow
+def test_a_slow_noisy_climb_is_reported(key):
+    def log_density(x, mean):
+        return stats.norm.logpdf(x, mean, 0.02) + stats.norm.logpdf(5.0, x, 3.0)
+
+    with pytest.warns(jaxmc.SamplingWarning, match="still rising"):
+        assert jaxmc.maximize_evidence(key, log_density, 0.0, 0.0).params < 4
+    with pytest.raises(TypeError, match="cannot run under jit"):
+        jax.jit(lambda: jaxmc.maximize_evidence(key, log_density, 0.0, 0.0).params)()
+
+
+def test_sensitivity_needs_the_model_that_was_sampled(key):
+    def log_density(p, data):
+        return poisson(p, {**data, "y": data["y"][data["rows"]]})
+
+    data = {**PRIOR, "y": COUNTS, "rows": np.arange(50)}
+    live = jaxmc.sample(key, log_density, data=data, **POISSON)
+    bare = jax.tree.map(lambda leaf: leaf, live)
+    found = jaxmc.sensitivity(bare, "shape", log_density=log_density, data=data)
+    np.testing.assert_allclose(found.value["x"]["shape"], SLOPES["shape"], rtol=0.03)
+    for result, model in [(bare, {"log_density": log_density}), (live, {})]:
+        with pytest.raises(ValueError, match="different log_density or data"):
+            jaxmc.sensitivity(result, "shape", data={**data, "shape": 50.0}, **model)
+    with pytest.raises(ValueError, match="does not hold its model"):
+        jaxmc.sensitivity(bare, "shape")
+    with pytest.raises(TypeError, match=r"'rows'.*wrt="):
+        jaxmc.sensitivity(live)
+    with pytest.raises(ValueError, match=r"result\[index\]"):
+        jaxmc.sensitivity(jax.tree.map(lambda leaf: leaf[None], live), "shape")

@@ -21,13 +21,13 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
-from jaxmc.gradients.integrand import Inputs, Integrand
+from jaxmc.gradients.edges import MOVING_EDGE, has_moving_edge
+from jaxmc.gradients.integrand import Inputs, Integrand, over_draws, subset, with_inputs
 from jaxmc.pytrees import PyTree, is_float, take
 from jaxmc.tracing import concrete, refusing_derivative
 
-_SUBSET = 2048
-# Inputs are nudged by this share of their size to see whether an edge moves with them.
-_NUDGE = 0.02
+# Over steps of this many sd, a smooth score's third differences are below this share of its first.
+_PROBE_STEP, _MOST_ROUGHNESS = 0.04, 0.03
 # Up to this many numbers, the whole Jacobian in one pass over the draws beats a pass each way.
 _MOST_FORWARD_INPUTS = 4
 
@@ -35,34 +35,26 @@ _refuse_second = refusing_derivative(
     "Second derivatives of jaxmc.expectation are not supported: they need third moments that its "
     "rule leaves out. Take finite differences of the gradient with one key instead."
 )
-_MOVING_EDGE = (
-    "The support of log_density, or a jump in fn, moves with a value that is being "
-    "differentiated, and the derivative would miss that. Sample a variable whose limits are "
-    "fixed, such as x / bound, or smooth the jump."
-)
-
-
-def _subset(draws: PyTree) -> PyTree:
-    """Evenly spaced draws of every chain, still led by (chain, draw)."""
-    num_chains, num_draws = jax.tree.leaves(draws)[0].shape[:2]
-    stride = max(num_chains * num_draws // _SUBSET, 1)
-    return take(draws, np.s_[:, num_draws - 1 :: -stride])
-
-
-def _over_draws(fn: Callable[[PyTree], Any], draws: PyTree) -> Any:
-    """`fn` of every draw, led by (draw, chain)."""
-    return lax.map(jax.vmap(fn), jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), draws))
 
 
 def _fit_controls(integrand: Integrand, inputs: Inputs, draws: PyTree) -> Array:
     """The multiples of the score that cancel most of each value; zero unless its mean is zero."""
-    subset, blank = _subset(draws), jnp.zeros(integrand.dimension)
-    centre = _over_draws(lambda x: integrand.slopes(inputs, x, blank)[0], subset).mean((0, 1))
-    values, (coordinates, scores, beyond) = _over_draws(
-        lambda x: (integrand.values(inputs, x)[0], integrand.slopes(inputs, x, centre)), subset
+    some, blank = subset(draws), jnp.zeros(integrand.dimension)
+    values, coordinates = over_draws(
+        lambda x: (integrand.values(inputs, x)[0], integrand.slopes(inputs, x, blank)[0]), some
     )
+    offsets = coordinates - coordinates.mean((0, 1))
+    step = _PROBE_STEP * jnp.roll(offsets, 1, 1)
+    probed, log_densities = lax.map(
+        lambda shifts: over_draws(partial(integrand.slopes, inputs), some, shifts)[1:],
+        jnp.stack([*(count * step for count in range(4)), offsets]),
+    )
+    scores, beyond = probed[0], log_densities[4]
+    # At a kink, as in a Laplace density, the score jumps, and its own derivative would be wrong.
+    first, third = (jnp.square(jnp.diff(probed[:4], n, 0)).mean((0, 1, 2)) for n in (1, 3))
+    is_smooth = (third <= _MOST_ROUGHNESS**2 * first).all()
     # An undeclared edge or a jump breaks Stein's identities, and would bias the estimate.
-    identities = jnp.concatenate([scores, (coordinates - centre) * scores + 1], -1).mean(0)
+    identities = jnp.concatenate([scores, offsets * scores + 1], -1).mean(0)
     most_z = 1 + math.sqrt(2 * math.log(400 * identities.shape[1] + 1))
     holds = abs(identities.mean(0)) * len(identities) ** 0.5 < most_z * identities.std(0)
     scores, values = ((x - x.mean((0, 1))).reshape(beyond.size, -1) for x in (scores, values))
@@ -71,7 +63,7 @@ def _fit_controls(integrand: Integrand, inputs: Inputs, draws: PyTree) -> Array:
     gram = scores.T @ scores + 1e-6 * jnp.eye(integrand.dimension)
     multiples = -jnp.linalg.solve(gram, scores.T @ values) / norms[:, None]
     is_safe = holds.all() & jnp.isfinite(beyond).all() & (beyond.size >= 8 * integrand.dimension)
-    return jnp.where(is_safe & jnp.isfinite(multiples).all(), multiples, 0)
+    return jnp.where(is_safe & is_smooth & jnp.isfinite(multiples).all(), multiples, 0)
 
 
 @partial(jax.vmap, in_axes=(None, None, None, 0))
@@ -119,36 +111,6 @@ def _means(integrand: Integrand, inputs: Inputs, draws: PyTree) -> Array:
     )
 
 
-def _with(inputs: Inputs, moving: tuple[int, ...], values: Any) -> Inputs:
-    changed = dict(zip(moving, values, strict=True))
-    return [changed.get(index, value) for index, value in enumerate(inputs)]
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def _has_moving_edge(
-    integrand: Integrand, moving: tuple[int, ...], inputs: Inputs, draws: PyTree
-) -> Array:
-    """Whether nudging the inputs drops some draws from the support, or makes some values jump."""
-    subset = _subset(draws)
-    signs = [np.random.default_rng(i).choice([-1, 1], np.shape(inputs[i])) for i in moving]
-    steps = [_NUDGE * sign * (abs(inputs[i]) + 0.1) for i, sign in zip(moving, signs, strict=True)]
-    steps = [step.astype(inputs[i].dtype) for i, step in zip(moving, steps, strict=True)]
-
-    def nudged(amount: Array) -> Any:
-        def at(amount: Array) -> Any:
-            values = [inputs[i] + amount * step for i, step in zip(moving, steps, strict=True)]
-            return _over_draws(lambda x: integrand.values(_with(inputs, moving, values), x), subset)
-
-        (values, log_densities), (slopes, _) = jax.jvp(at, (amount,), (jnp.ones_like(amount),))
-        return values, slopes, log_densities == -jnp.inf
-
-    values, slopes, dropped = lax.map(nudged, jnp.array([-1.0, 1.0]))
-    jumps = (abs(values[0] - values[1]) > 0) & (slopes == 0).all(0)
-    # A nudge that makes an input itself invalid affects every draw alike, and is no edge.
-    drops_some = (dropped.any((1, 2)) & ~dropped.all((1, 2))).any()
-    return drops_some | (jumps.any((0, 1)) & ~jumps.all((0, 1))).any()
-
-
 @partial(jax.jit, static_argnums=(0, 1))
 def _means_and_tangents(
     integrand: Integrand, moving: tuple[int, ...], inputs: Inputs, draws: PyTree, tangents: Any
@@ -156,7 +118,7 @@ def _means_and_tangents(
     multiples, rough = _fit(integrand, inputs, draws)
 
     def controlled(xs: PyTree, *values: Array) -> Any:
-        return _controlled(integrand, _with(inputs, moving, values), multiples, xs)
+        return _controlled(integrand, with_inputs(inputs, moving, values), multiples, xs)
 
     def along(tangents: list[Array]) -> tuple[Array, Array]:
         def term(xs: PyTree) -> tuple[Array, Array, Array]:
@@ -194,9 +156,9 @@ def _chain_means_jvp(integrand: Integrand, primals: Any, tangents: Any) -> tuple
         for index, tangent in enumerate(tangents[0])
         if not isinstance(tangent, SymbolicZero) and is_float(inputs[index])
     )
-    has_edge = _has_moving_edge(integrand, moving, inputs, draws)
+    has_edge = has_moving_edge(integrand, moving, inputs, draws)
     if concrete(has_edge):
-        raise ValueError(_MOVING_EDGE)
+        raise ValueError(MOVING_EDGE)
     changes = [tangents[0][index] for index in moving]
     means, derivatives = _means_and_tangents(integrand, moving, inputs, draws, changes)
     # Under jit nothing can be raised, so the derivative is made useless instead of wrong.

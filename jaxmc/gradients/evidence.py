@@ -11,10 +11,12 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxmc.gradients.expectation import require_density
+from jaxmc.gradients.edges import MOVING_EDGE
+from jaxmc.gradients.estimate import Estimate
+from jaxmc.gradients.expectation import means_by_chain, require_density
 from jaxmc.inputs import as_arrays, clean_data
 from jaxmc.kernels.base import require_count
-from jaxmc.pytrees import PyTree, default_float, leaf_names, on_host, take
+from jaxmc.pytrees import PyTree, default_float, is_traced, leaf_names, on_host, take
 from jaxmc.run import loops
 from jaxmc.run.analysis import analyse
 from jaxmc.run.problems import Problem, SamplingWarning
@@ -22,10 +24,13 @@ from jaxmc.run.programs import precision
 from jaxmc.run.result import Result
 from jaxmc.run.sample import sample
 from jaxmc.run.starts import per_chain
+from jaxmc.target import Target
 from jaxmc.tuning.clock import METRIC_ENDS, SEARCH_ENDS, Clock
 
 # The posterior moves with the parameters, so tuners stay in the middle of a round this long.
 _ROUND = 200
+# The log evidence that may be left to gain: that of a fifth of a standard error in the parameters.
+_MOST_GAIN = 0.02
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class EvidenceFit:
         params: The mean of the last quarter of the optimiser's steps.
         history: The parameters after every step, each leaf led by the step.
         posterior: A full run at `params`.
-        problems: The posterior's, and `not_converged` if the parameters were still moving.
+        problems: The posterior's, and `not_converged` if the parameters were short of the top.
     """
 
     params: PyTree
@@ -74,6 +79,11 @@ def maximize_evidence(
         sample_options: As for `sample`.
     """
     require_density(log_density)
+    if is_traced((key, init, params, data, jnp.zeros(()) + 0)):
+        raise TypeError(
+            "maximize_evidence compiles its own loop, and cannot run under jit, vmap or grad. "
+            "Call it outside them, or write the loop with jaxmc.expectation."
+        )
     num_steps = require_count("num_steps", num_steps, 8)
     steps_per_update = require_count("steps_per_update", steps_per_update, 1)
     optimizer = optimizer or optax.adam(optax.cosine_decay_schedule(0.05, num_steps, 0.05))
@@ -99,7 +109,7 @@ def maximize_evidence(
         pairs = zip(keys, densities, strict=True)
         starts = [sample(k, density, init, data=merged(params), **brief) for k, density in pairs]
     with precision(any(start.settings.dtype == "float64" for start in starts)):
-        history, (kernel, positions) = _climb(
+        history, (kernel, positions, dropped) = _climb(
             starts, params, optimizer, num_steps, steps_per_update, data is None
         )
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(history)):
@@ -107,11 +117,25 @@ def maximize_evidence(
             "The parameters became NaN or infinite. Lower the optimiser's learning rate, and "
             "learn positive quantities on a log scale."
         )
+    if dropped:
+        raise ValueError(MOVING_EDGE)
     fitted = jax.tree.map(lambda leaf: leaf[-num_steps // 4 :].mean(0), history)
     final = per_chain(jax.tree.map(lambda leaf: np.moveaxis(leaf, -1, 0), positions))
     options = {**sample_options, "kernel": kernel}
     posterior = sample(final_key, log_density, final, data=merged(fitted), **options)
     unfinished = _still_moving(history)
+    if sample_options.get("keep") is None:
+        assert posterior.model is not None
+        target = posterior.model.target
+
+        def target_at(params: PyTree) -> Target:
+            return target.replace(data=merged(params))
+
+        with precision(posterior.settings.dtype == "float64"):
+            # Fisher's identity fails at a moving edge too, and any derivative looks for one.
+            jax.vjp(lambda at: means_by_chain(lambda _: 0.0, target_at(at), posterior), fitted)
+            if not unfinished and log_prior is None:
+                unfinished = _still_rising(posterior, fitted, history, target_at)
     for problem in unfinished:
         warnings.warn(SamplingWarning(problem), stacklevel=2)
     return EvidenceFit(fitted, history, posterior, unfinished + posterior.problems)
@@ -119,8 +143,9 @@ def maximize_evidence(
 
 def _climb(
     starts: list[Result], params: PyTree, optimizer: Any, num_steps: int, moves: int, is_whole: bool
-) -> tuple[PyTree, tuple[Any, PyTree]]:
-    """The history of the parameters, and the first set of chains' last kernel and positions."""
+) -> tuple[PyTree, tuple[Any, PyTree, Any]]:
+    """The history of the parameters, the first set of chains' last kernel and positions, and
+    whether any of them was left outside the support."""
     lanes = jnp.arange(starts[0].settings.num_chains, dtype=jnp.uint32)
     models = [start.model for start in starts if start.model]
     pairs = zip(models, starts, strict=True)
@@ -163,7 +188,9 @@ def _climb(
         )
         start = (params, optimizer.init(params), chains)
         (_, _, chains), history = lax.scan(update, start, jnp.arange(num_steps, dtype=jnp.int32))
-        return history, (chains[0][0], chains[0][2].position)
+        kernel, _, states = chains[0]
+        dropped = states.log_density is not None and (states.log_density == -jnp.inf).any()
+        return history, (kernel, states.position, dropped)
 
     params = jax.tree.map(lambda leaf: leaf.astype(default_float()), params)
     return on_host(loop(jobs, params, [(start.kernel, start.run.states) for start in starts]))
@@ -180,3 +207,31 @@ def _still_moving(history: PyTree) -> tuple[Problem, ...]:
     names = ", ".join(name for name, leaf in pairs if marches(leaf))
     message = f"{names} had not stopped moving. Raise num_steps or the optimiser's learning rate."
     return (Problem("not_converged", message),) if names else ()
+
+
+def _still_rising(
+    posterior: Result, fitted: PyTree, history: PyTree, target_at: Callable[[PyTree], Target]
+) -> tuple[Problem, ...]:
+    """Noise can hide a slow climb from the history, but not from the final run's many draws."""
+    heading = jax.tree.map(lambda x, past: x - past[: len(past) // 2].mean(0), fitted, history)
+
+    def ahead(distance: Array) -> Target:
+        return target_at(jax.tree.map(lambda x, step: x + distance * step, fitted, heading))
+
+    def slopes(distance: Array) -> Array:
+        def slope(position: PyTree) -> Array:
+            return jax.grad(lambda d: ahead(d).unchecked(position))(distance)
+
+        return means_by_chain(slope, ahead(distance), posterior)
+
+    # A kink in the density is harmless here. Under jit it makes the bend NaN, and raises nothing.
+    both = jax.jit(lambda distance: jax.jvp(slopes, (distance,), (jnp.ones(()),)))
+    slope, bend = map(Estimate, on_host(both(jnp.zeros(()))))
+    least_slope, most_bend = abs(slope.value) - 4 * slope.error, abs(bend.value) + 4 * bend.error
+    if not (least_slope > 0 and least_slope**2 > 2 * most_bend * _MOST_GAIN):
+        return ()
+    message = (
+        "The evidence is still rising at the fitted parameters. Raise num_steps or num_chains, or "
+        "write the variables that they govern non-centred."
+    )
+    return (Problem("not_converged", message),)

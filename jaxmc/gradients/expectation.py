@@ -1,7 +1,7 @@
-"""Differentiable posterior means, and prior sensitivity from a finished run."""
+"""Differentiable posterior means."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxmc.gradients.covariance import chain_means
 from jaxmc.gradients.estimate import Estimate, WarmStart
-from jaxmc.gradients.integrand import Integrand
+from jaxmc.gradients.integrand import Inputs, Integrand
 from jaxmc.inputs import cast, clean_data, fix_integers
 from jaxmc.kernels.base import discrete_leaves
 from jaxmc.pytrees import PyTree, default_float, is_traced, leaf_names
@@ -22,7 +22,6 @@ from jaxmc.run.sample import sample
 from jaxmc.run.starts import per_chain
 from jaxmc.target import Target
 from jaxmc.tracing import concrete, open_closure, refusing_derivative
-from jaxmc.variables import require_known, variables, with_variables
 
 _LEAST_REWARM = 30
 
@@ -63,7 +62,7 @@ def expectation(
         init = per_chain(warm_start.positions)
         options = {"num_warmup": warm_start.num_warmup, **options, "kernel": warm_start.kernel}
     result = constant_sample(key, log_density, init, options)
-    by_chain = _by_chain(fn, Target(log_density, data, constraints), result)
+    by_chain = means_by_chain(fn, Target(log_density, data, constraints), result)
     rewarm = max(result.settings.num_warmup // 4, _LEAST_REWARM)
     carried = WarmStart(result.last, result.kernel, warm_start.num_warmup if warm_start else rewarm)
     estimate = Estimate(by_chain, result, carried)
@@ -92,67 +91,31 @@ def concrete_or_same(leaf: Any) -> Any:
     return leaf if (value := concrete(leaf)) is None else value
 
 
-def _by_chain(fn: Callable[..., PyTree], target: Target, result: Result) -> PyTree:
-    ambient, position = default_float(), result.layout.kept.tree
+def means_by_chain(fn: Callable[..., PyTree], target: Target, result: Result) -> PyTree:
+    """Each chain's mean of `fn` in a finished run, differentiable in what `target` holds."""
+    ambient = default_float()
     with precision(result.settings.dtype == "float64"):
-
-        def build(target: Target) -> tuple[Integrand, list[Any], Callable[[Array], PyTree]]:
-            example = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), position)
-            names = discrete_leaves(result.kernel, target, example)
-            discrete = tuple(name in names for name in leaf_names(position))
-            return Integrand.of(lambda x: target.call(fn, x), target, position, discrete)
-
-        # As arrays, the data become inputs of the integrand rather than part of its code.
-        try:
-            integrand, inputs, shaped = build(_as_inputs(target))
-        except (TypeError, IndexError, ValueError):
-            integrand, inputs, shaped = build(
-                _as_inputs(target.replace(data=fix_integers(target.data)))
-            )
-        draws = jax.tree.map(jnp.asarray, result.draws)
-        means = chain_means(integrand, [jnp.asarray(value) for value in inputs], draws)
+        integrand, inputs, shaped = integrand_for(fn, target, result)
+        means = chain_means(integrand, inputs, jax.tree.map(jnp.asarray, result.draws))
         means = means.astype(ambient)
     return shaped(means)
 
 
-def _as_inputs(target: Target) -> Target:
-    return jax.tree.map(jnp.asarray, cast(target))
+def integrand_for(
+    fn: Callable[..., PyTree], target: Target, result: Result
+) -> tuple[Integrand, Inputs, Callable[[Array], PyTree]]:
+    position = result.layout.kept.tree
 
+    def build(target: Target) -> tuple[Integrand, Inputs, Callable[[Array], PyTree]]:
+        # As arrays, the data become inputs of the integrand rather than part of its code.
+        target = jax.tree.map(jnp.asarray, cast(target))
+        example = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), position)
+        names = discrete_leaves(result.kernel, target, example)
+        discrete = tuple(name in names for name in leaf_names(position))
+        return Integrand.of(lambda x: target.call(fn, x), target, position, discrete)
 
-def sensitivity(
-    result: Result,
-    wrt: str | Sequence[str] | None = None,
-    fn: Callable[..., PyTree] | None = None,
-    *,
-    log_density: Callable[..., Any] | None = None,
-    data: PyTree = None,
-) -> Estimate:
-    """How each posterior mean changes with entries of the data, from the draws already taken.
-
-    With `wrt=["shape"]`, `.value["rate"]["shape"]` is d E[rate] / d shape, and `.error` its error.
-
-    Args:
-        wrt: The names of entries of `data`, such as a prior's parameters. None means all of it.
-        fn: The function whose mean is meant; by default the position.
-        log_density: Needed, with `data`, only for a result that no longer holds its model.
-    """
-    model = result.model
-    if result.draws is None or (model and model.keep):
-        raise ValueError("sensitivity needs the draws of every variable. Sample without keep=.")
-    target = model.target if model and log_density is None else Target(log_density, data)
-    require_density(target.function)
-    if target.data is None:
-        raise ValueError("sensitivity differentiates with respect to data=, but the run had none.")
-    names = [wrt] if isinstance(wrt, str) else wrt
-    require_known(names or (), variables(target.data), "wrt")
-    chosen = (
-        target.data if names is None else {name: variables(target.data)[name] for name in names}
-    )
-
-    def by_chain(chosen: PyTree) -> PyTree:
-        changed = chosen if names is None else with_variables(target.data, chosen)
-        return _by_chain(fn or (lambda position: position), target.replace(data=changed), result)
-
-    with precision(result.settings.dtype == "float64"):
-        derivatives = jax.jacfwd(by_chain)(jax.tree.map(lambda x: jnp.asarray(x, float), chosen))
-    return Estimate(jax.tree.map(np.asarray, derivatives), result)
+    try:
+        integrand, inputs, shaped = build(target)
+    except (TypeError, IndexError, ValueError):
+        integrand, inputs, shaped = build(target.replace(data=fix_integers(target.data)))
+    return integrand, [jnp.asarray(value) for value in inputs], shaped

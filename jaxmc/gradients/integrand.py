@@ -6,18 +6,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jaxmc.chart import Chart
-from jaxmc.pytrees import PyTree, default_float
+from jaxmc.pytrees import PyTree, default_float, take
 from jaxmc.target import Target
-from jaxmc.tracing import digest_program, trace
+from jaxmc.tracing import calls_back, digest_program, trace
 
 Inputs = list[Any]
 
 # Fitting control variates takes work and draws that grow with the square of the dimension.
 _MOST_CONTROLS = 256
+_SUBSET = 2048
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Integrand:
     """Equal integrands compute the same thing, so `jit` reuses code across fresh closures.
 
     `values` gives `fn`'s value as a vector and the log density. `slopes` gives the unconstrained
-    coordinates, the gradient there, and the log density at a point stretched away from a centre.
+    coordinates, and the gradient and log density at those coordinates plus a shift.
     """
 
     values: Callable[[Inputs, PyTree], tuple[Array, Array]] = field(compare=False)
@@ -45,14 +47,15 @@ class Integrand:
         def values(position: PyTree) -> tuple[Array, Array]:
             return ravel_pytree(as_floats(position))[0], target.unchecked(position)
 
-        def slopes(position: PyTree, centre: Array) -> tuple[Array, Array, Array]:
+        def slopes(position: PyTree, shift: Array) -> tuple[Array, Array, Array]:
             chart = Chart(target, position, discrete)
             coordinates = chart.coordinates(position)
-            gradient, _ = jax.grad(chart.evaluate, has_aux=True)(coordinates)
-            return coordinates, gradient, chart.evaluate(2 * coordinates - centre)[0]
+            evaluate = jax.value_and_grad(chart.evaluate, has_aux=True)
+            (log_density, _), gradient = evaluate(coordinates + shift)
+            return coordinates, gradient, log_density
 
-        def no_slopes(position: PyTree, centre: Array) -> tuple[Array, Array, Array]:
-            return centre, centre, jnp.zeros(())
+        def no_slopes(position: PyTree, shift: Array) -> tuple[Array, Array, Array]:
+            return shift, shift, jnp.zeros(())
 
         def vector(size: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((size,), default_float())
@@ -73,13 +76,12 @@ class Integrand:
         inputs = {id(value): value for program in programs for value in program.consts}
         places = tuple(tuple(list(inputs).index(id(x)) for x in p.consts) for p in programs)
         opened = _opened(first, places[0]), _opened(second, places[1])
-        # A callback's Python function is not part of the trace, so such code is never reused.
-        calls_back = any("callback" in str(program) for program in programs)
-        digest = object() if calls_back else tuple(digest_program(p, False) for p in programs)
+        is_opaque = any(map(calls_back, programs))
+        digest = object() if is_opaque else tuple(digest_program(p, False) for p in programs)
         leaves, structure = jax.tree.flatten(jax.eval_shape(as_floats, position))
 
         def shaped(flat: Array) -> PyTree:
-            parts = jax.lax.split(flat, [leaf.size for leaf in leaves], flat.ndim - 1)
+            parts = lax.split(flat, [leaf.size for leaf in leaves], flat.ndim - 1)
             pairs = zip(parts, leaves, strict=True)
             return jax.tree.unflatten(
                 structure, [x.reshape(flat.shape[:-1] + y.shape) for x, y in pairs]
@@ -93,3 +95,21 @@ def _opened(program: Any, places: tuple[int, ...]) -> Callable[..., Any]:
     return lambda inputs, *args: jax.core.eval_jaxpr(
         jaxpr, [inputs[place] for place in places], *jax.tree.leaves(args)
     )
+
+
+def subset(draws: PyTree) -> PyTree:
+    """Evenly spaced draws of every chain, still led by (chain, draw)."""
+    num_chains, num_draws = jax.tree.leaves(draws)[0].shape[:2]
+    stride = max(num_chains * num_draws // _SUBSET, 1)
+    return take(draws, np.s_[:, num_draws - 1 :: -stride])
+
+
+def over_draws(fn: Callable[..., Any], draws: PyTree, *more: Array) -> Any:
+    """`fn` of every draw and its entries of `more`, which like the result go by (draw, chain)."""
+    by_draw = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), draws)
+    return lax.map(lambda args: jax.vmap(fn)(*args), (by_draw, *more))
+
+
+def with_inputs(inputs: Inputs, moving: tuple[int, ...], values: Any) -> Inputs:
+    changed = dict(zip(moving, values, strict=True))
+    return [changed.get(index, value) for index, value in enumerate(inputs)]
