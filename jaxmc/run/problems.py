@@ -171,10 +171,12 @@ class Verdict:
         """What a divergence is to HMC: a sign of a narrow region that the steps do not fit."""
         for block, acceptance in self._stats("acceptance"):
             usual = np.median(acceptance)
-            if usual * num_steps > 200 and (sticky := np.flatnonzero(acceptance < usual / 2)).size:
+            # Half is always too little; so is 70%, if four robust sd below the other chains.
+            least = np.clip(usual - 6 * np.median(abs(acceptance - usual)), usual / 2, usual * 0.7)
+            if usual * num_steps > 200 and (sticky := np.flatnonzero(acceptance < least)).size:
                 yield Problem(
                     "sticky_chains",
-                    f"Chains {_listed(sticky)} accepted under half as often as the rest"
+                    f"Chains {_listed(sticky)} accepted far less often than the rest"
                     f"{block}, so part of the posterior is too narrow for the steps and is "
                     f"sampled badly.{self._sharpest(-acceptance)} Write hierarchical parts "
                     "non-centred, or use jaxmc.hmc().",
