@@ -11,12 +11,12 @@ import numpy as np
 import optax
 from jax import Array, lax
 
+from jaxmc.gradients.convergence import judge_climb
 from jaxmc.gradients.edges import MOVING_EDGE
-from jaxmc.gradients.estimate import Estimate
-from jaxmc.gradients.expectation import means_by_chain, require_density
+from jaxmc.gradients.expectation import require_density
 from jaxmc.inputs import as_arrays, clean_data
 from jaxmc.kernels.base import require_count
-from jaxmc.pytrees import PyTree, default_float, is_traced, leaf_names, on_host, take
+from jaxmc.pytrees import PyTree, default_float, is_traced, on_host, take
 from jaxmc.run import loops
 from jaxmc.run.analysis import analyse
 from jaxmc.run.problems import Problem, SamplingWarning
@@ -24,13 +24,10 @@ from jaxmc.run.programs import precision
 from jaxmc.run.result import Result
 from jaxmc.run.sample import sample
 from jaxmc.run.starts import per_chain
-from jaxmc.target import Target
 from jaxmc.tuning.clock import METRIC_ENDS, SEARCH_ENDS, Clock
 
 # The posterior moves with the parameters, so tuners stay in the middle of a round this long.
 _ROUND = 200
-# The log evidence that may be left to gain: that of a fifth of a standard error in the parameters.
-_MOST_GAIN = 0.02
 
 
 @dataclass(frozen=True)
@@ -79,6 +76,7 @@ def maximize_evidence(
         sample_options: As for `sample`.
     """
     require_density(log_density)
+    # Under jit even a sum of constants is traced.
     if is_traced((key, init, params, data, jnp.zeros(()) + 0)):
         raise TypeError(
             "maximize_evidence compiles its own loop, and cannot run under jit, vmap or grad. "
@@ -123,19 +121,7 @@ def maximize_evidence(
     final = per_chain(jax.tree.map(lambda leaf: np.moveaxis(leaf, -1, 0), positions))
     options = {**sample_options, "kernel": kernel}
     posterior = sample(final_key, log_density, final, data=merged(fitted), **options)
-    unfinished = _still_moving(history)
-    if sample_options.get("keep") is None:
-        assert posterior.model is not None
-        target = posterior.model.target
-
-        def target_at(params: PyTree) -> Target:
-            return target.replace(data=merged(params))
-
-        with precision(posterior.settings.dtype == "float64"):
-            # Fisher's identity fails at a moving edge too, and any derivative looks for one.
-            jax.vjp(lambda at: means_by_chain(lambda _: 0.0, target_at(at), posterior), fitted)
-            if not unfinished and log_prior is None:
-                unfinished = _still_rising(posterior, fitted, history, target_at)
+    unfinished = judge_climb(posterior, fitted, history, merged, log_prior is None)
     for problem in unfinished:
         warnings.warn(SamplingWarning(problem), stacklevel=2)
     return EvidenceFit(fitted, history, posterior, unfinished + posterior.problems)
@@ -194,44 +180,3 @@ def _climb(
 
     params = jax.tree.map(lambda leaf: leaf.astype(default_float()), params)
     return on_host(loop(jobs, params, [(start.kernel, start.run.states) for start in starts]))
-
-
-def _still_moving(history: PyTree) -> tuple[Problem, ...]:
-    def marches(leaf: np.ndarray) -> bool:
-        """Near an optimum noise turns a parameter back; far from one it goes straight."""
-        late = leaf[-len(leaf) // 4 :]
-        net, travelled = abs(late[-1] - late[0]), abs(np.diff(late, axis=0)).sum(0)
-        return bool(((net > 0.8 * travelled) & (net > 0.01 * abs(late[-1] - leaf[0]))).any())
-
-    pairs = zip(leaf_names(history), jax.tree.leaves(history), strict=True)
-    names = ", ".join(name for name, leaf in pairs if marches(leaf))
-    message = f"{names} had not stopped moving. Raise num_steps or the optimiser's learning rate."
-    return (Problem("not_converged", message),) if names else ()
-
-
-def _still_rising(
-    posterior: Result, fitted: PyTree, history: PyTree, target_at: Callable[[PyTree], Target]
-) -> tuple[Problem, ...]:
-    """Noise can hide a slow climb from the history, but not from the final run's many draws."""
-    heading = jax.tree.map(lambda x, past: x - past[: len(past) // 2].mean(0), fitted, history)
-
-    def ahead(distance: Array) -> Target:
-        return target_at(jax.tree.map(lambda x, step: x + distance * step, fitted, heading))
-
-    def slopes(distance: Array) -> Array:
-        def slope(position: PyTree) -> Array:
-            return jax.grad(lambda d: ahead(d).unchecked(position))(distance)
-
-        return means_by_chain(slope, ahead(distance), posterior)
-
-    # A kink in the density is harmless here. Under jit it makes the bend NaN, and raises nothing.
-    both = jax.jit(lambda distance: jax.jvp(slopes, (distance,), (jnp.ones(()),)))
-    slope, bend = map(Estimate, on_host(both(jnp.zeros(()))))
-    least_slope, most_bend = abs(slope.value) - 4 * slope.error, abs(bend.value) + 4 * bend.error
-    if not (least_slope > 0 and least_slope**2 > 2 * most_bend * _MOST_GAIN):
-        return ()
-    message = (
-        "The evidence is still rising at the fitted parameters. Raise num_steps or num_chains, or "
-        "write the variables that they govern non-centred."
-    )
-    return (Problem("not_converged", message),)
