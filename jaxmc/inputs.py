@@ -51,6 +51,33 @@ class TextColumn:
         raise AttributeError(f"{self!r} It has no attribute {name!r}.")
 
 
+@jax.tree_util.register_pytree_with_keys_class
+class Columns(dict[Any, Any]):
+    """A DataFrame's columns. As in pandas, they keep their order and `len` counts the rows."""
+
+    def __len__(self) -> int:
+        return next((column.shape[0] for column in self.values() if _is_numeric(column)), 0)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self:
+            return self[name]
+        raise AttributeError(
+            f"A DataFrame reaches the model as a dict of arrays, so it has no {name!r}. Do that "
+            "step with pandas before sampling."
+        )
+
+    def copy(self) -> "Columns":
+        return Columns(self)
+
+    def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[Any, ...]]:
+        keyed = [(jax.tree_util.DictKey(name), column) for name, column in self.items()]
+        return keyed, tuple(self.keys())
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[Any, ...], columns: Any) -> "Columns":
+        return cls(zip(names, columns, strict=True))
+
+
 def _is_number_list(value: Any) -> bool:
     def is_entry(entry: Any) -> bool:
         is_scalar = isinstance(entry, numbers.Number | np.bool_ | str) or entry is None
@@ -63,13 +90,13 @@ def _is_pandas(value: Any, kind: str) -> bool:
     return "pandas" in sys.modules and isinstance(value, getattr(sys.modules["pandas"], kind))
 
 
-def as_arrays(tree: PyTree, label: str) -> PyTree:
-    """Lists and Series become arrays and a DataFrame a dict of its columns. Scalars stay."""
+def as_arrays(tree: PyTree, label: str, table: type = dict) -> PyTree:
+    """Lists and Series become arrays and a DataFrame a `table` of its columns. Scalars stay."""
 
     def convert(path: tuple[Any, ...], value: Any) -> Any:
         name = jax.tree_util.keystr(path, simple=True, separator=".") or label
         if _is_pandas(value, "DataFrame"):
-            return {column: _as_array(value[column], str(column)) for column in value.columns}
+            return table({column: _as_array(value[column], str(column)) for column in value})
         if isinstance(value, np.ndarray) and value.dtype.names:
             return {column: _as_array(value[column], column) for column in value.dtype.names}
         if isinstance(value, list | range) and any(isinstance(v, jax.core.Tracer) for v in value):
@@ -122,7 +149,8 @@ def _is_numeric(leaf: Any) -> bool:
 
 def clean_data(data: PyTree) -> PyTree:
     """`data` with arrays and numbers as its only leaves."""
-    return jax.tree.map(lambda x: x if _is_numeric(x) else Fixed(x), as_arrays(data, "data"))
+    arrays = as_arrays(data, "data", Columns)
+    return jax.tree.map(lambda x: x if _is_numeric(x) else Fixed(x), arrays)
 
 
 def fix_integers(data: PyTree) -> PyTree:

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxmc import constraints
 from jaxmc.constraints import Constraint
-from jaxmc.inputs import as_arrays, clean_data, unwrap
+from jaxmc.inputs import Columns, as_arrays, clean_data, unwrap
 
 Site = dict[str, Any]
 
@@ -54,7 +54,7 @@ def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dic
     call = inspect.signature(model).bind(*args, **kwargs)
     given = {name: clean_data({name: value})[name] for name, value in call.arguments.items()}
     data = {name: value for name, value in given.items() if _holds_arrays(value)}
-    call.arguments.update({name: as_arrays(call.arguments[name], name) for name in data})
+    call.arguments.update({name: as_arrays(call.arguments[name], name, Columns) for name in data})
     program = _Program(model, call)
     sites = program.run(_first_value, None)
     latents = {name: site for name, site in sites.items() if _is_latent(site)}

@@ -18,6 +18,7 @@ from jaxmc.lanes import CHAIN_AXIS, one_chain
 from jaxmc.noise import Noise
 from jaxmc.pytrees import Opaque, PyTree, is_traced, leaf_names
 from jaxmc.run import loops
+from jaxmc.run.indices import Use, index_uses, require_in_range
 from jaxmc.run.job import Job, Model
 from jaxmc.run.starts import Drawn, Start
 from jaxmc.run.tally import Layout, Shapes
@@ -45,6 +46,7 @@ class Analysis:
     closes_over_tracers: bool
     closes_over_arrays: bool
     calls_back: bool
+    index_uses: tuple[Use, ...]
     reach: Snapshot | None = None
     first_leg: int = 2
 
@@ -64,6 +66,12 @@ _known: OrderedDict[Any, Analysis] = OrderedDict()
 
 def analyse(model: Model, num_chains: int | None, multiple: int = 1) -> Analysis:
     """The model's analysis, reused if nothing that it depends on has changed."""
+    analysis, data = _recall_or_analyse(model, num_chains, multiple), model.target.data
+    require_in_range(analysis.index_uses, fix_integers(data) if analysis.fixes_integers else data)
+    return analysis
+
+
+def _recall_or_analyse(model: Model, num_chains: int | None, multiple: int) -> Analysis:
     arguments = (model.target, model.start, model.kernel)
     options = (Opaque(model.keep), num_chains, multiple, jax.enable_x64.value)
     fixed: Any = jax.tree.structure(fix_integers(model.target.data))
@@ -184,4 +192,5 @@ def _analyse(model: Model, num_chains: int | None, multiple: int, fixes: bool) -
         closes_over_tracers=closes_over_tracers,
         closes_over_arrays=any(isinstance(value, np.ndarray) for value in program.consts),
         calls_back=calls_back(program),
+        index_uses=index_uses(program, len(jax.tree.leaves(target.data))),
     )
