@@ -155,3 +155,9 @@ def test_a_false_claim_of_independence_is_refused(key):
     kernel = jaxmc.discrete([-1, 1], independent=lambda spins: 0.1 * spins)
     with pytest.raises(ValueError, match=r"independent=.*sites interact"):
         jaxmc.sample(key, log_density, np.ones(6, int), kernel=kernel)
+
+
+def test_labels_that_are_off_by_one_are_caught(key):
+    kernel = jaxmc.conditional(lambda k: dist.Categorical(jnp.ones(3) / 3))
+    with pytest.raises(ValueError, match="labels that start at 1"):
+        jaxmc.sample(key, lambda k: 0.0 * k, 1, constraints=jaxmc.integers(1, 3), kernel=kernel)

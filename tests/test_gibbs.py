@@ -155,6 +155,7 @@ too_wide = jaxmc.conditional(lambda p: dist.Normal(jnp.zeros(3), 1.0))
     ("make", "error", "message"),
     [
         (lambda: jaxmc.gibbs({"x": walk}), ValueError, "No Gibbs block covers 'scale'"),
+        (lambda: jaxmc.gibbs({"x": walk, "scale": collapsed}), ValueError, "cannot come last"),
         (lambda: jaxmc.gibbs({"x": walk, "scal": walk}), ValueError, "Did you mean 'scale'"),
         (lambda: jaxmc.gibbs({"x": too_wide, "scale": walk}), ValueError, r"'x' has shape \(3,\)"),
         (lambda: jaxmc.gibbs({"x": lambda p: p}), TypeError, "Block 'x' must be a kernel"),

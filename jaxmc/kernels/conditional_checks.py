@@ -1,13 +1,14 @@
 """Test a claimed full conditional against the joint density."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmc.constraints import Integers
 from jaxmc.kernels import blockwise
 from jaxmc.kernels.base import Check
 from jaxmc.lanes import CHAIN_AXIS
@@ -22,9 +23,12 @@ Draw = Callable[[Noise, Target, PyTree], PyTree]
 _NUM_MOVES = 8192
 # A right draw exceeds this with probability below 2 exp(-z^2 / 2), about 3e-8.
 _MOST_Z = 6.0
+# A value whose log density is this much lower may round to a probability of zero.
+_NEGLIGIBLE = 12.0
 _ADVICE = (
-    "Look for a variance given as a standard deviation, a scale given as a rate, or a term that "
-    "is in one and not the other. If other variables are integrated out, pass collapsed=True."
+    "Look for a variance given as a standard deviation, a scale given as a rate, a term that "
+    "is in one and not the other, or labels that start at 1. If other variables are integrated "
+    "out, pass collapsed=True."
 )
 
 
@@ -70,11 +74,27 @@ def ratio_check(distribution: Any, noise: Noise, target: Target, position: PyTre
     comparable = inside & ~agreed_infinite
     mismatch = jnp.where(comparable[:2] & comparable[1:], mismatch, 0)
     mismatch = jnp.where(jnp.isnan(mismatch), jnp.inf, mismatch)
+    for neighbour in _neighbours(target, position):
+        value = blockwise.in_form_of(take(drawn, 0), target, neighbour)
+        is_excluded = blockwise.log_prob(distribution, value) == -jnp.inf
+        is_likely = target(neighbour) > joint[2] - _NEGLIGIBLE
+        mismatch = jnp.where(is_excluded & is_likely, jnp.inf, mismatch)
     message = (
         f"The conditional for {target.label} does not match log_density: between two values of "
         f"the block their log densities change by amounts that differ by {{size:.3g}}. {_ADVICE}"
     )
     return Check((mismatch / tolerance).max(), mismatch.max(), message)
+
+
+def _neighbours(target: Target, position: PyTree) -> Iterator[PyTree]:
+    """One step either way in a declared range of integers, where its own draws may never look."""
+    leaves, structure = jax.tree.flatten(position)
+    for index, constraint in enumerate(target.constraints_of(position)):
+        leaf = leaves[index]
+        if isinstance(constraint, Integers) and leaf.size and leaf.dtype != bool:
+            for step in (-1, 1):
+                moved = jnp.ravel(leaf).at[0].add(step).reshape(leaf.shape)
+                yield jax.tree.unflatten(structure, [*leaves[:index], moved, *leaves[index + 1 :]])
 
 
 def balance_check(draw: Draw, noise: Noise, target: Target, position: PyTree) -> Check | None:

@@ -42,6 +42,11 @@ def gibbs(blocks: Mapping[Any, Any], *, order: str = "systematic") -> Kernel:
         raise ValueError(
             "A collapsed block is valid only in a fixed order. Use order='systematic'."
         )
+    if _is_collapsed(kernels[-1]) and not all(map(_is_collapsed, kernels)):
+        raise ValueError(
+            "A collapsed block cannot come last: draws would be stored before the variables that "
+            "it integrates out are redrawn. List it just before their blocks."
+        )
     return (Gibbs if order == "systematic" else ShuffledGibbs)(kernels, names)
 
 
