@@ -79,3 +79,15 @@ def test_an_unnamed_position_from_a_kernel_with_no_stats_per_draw(key):
     exported = result.to_arviz()
     np.testing.assert_array_equal(exported.posterior["x"], result.draws)
     assert len(arviz.summary(exported)) == 1
+
+
+def test_names_that_arviz_would_drop_or_ignore_are_refused(key):
+    def run(name):
+        return jaxmc.sample(key, lambda p: -(p[name] ** 2).sum(), {name: np.zeros(2)})
+
+    with pytest.raises(ValueError, match="'draw' for an axis"):
+        run("draw").to_arviz()
+    result = run("win")
+    assert result.to_arviz(dims={"win": "team"}).posterior["win"].dims[2:] == ("team",)
+    with pytest.raises(ValueError, match="Did you mean 'win'"):
+        result.to_arviz(dims={"wins": ["team"]})

@@ -356,3 +356,13 @@ def test_long_tables_show_the_worst_rows():
     for text in (str(table), table._repr_html_()):
         for part in ("w[0]", "w[100]", "w[3210]", "w[4321]", "4,970 of 5,000 rows are left out"):
             assert part in text
+
+
+def test_a_list_of_vectors_is_a_list_of_chains():
+    chains = np.random.default_rng(0).normal(size=(2, 200)) + np.array([[0], [5]])
+    assert diagnostics.rhat(list(chains)) == diagnostics.rhat(chains) > 1.5
+
+
+def test_masked_draws_count_as_missing():
+    draws = np.ma.masked_greater(np.random.default_rng(0).normal(size=(4, 50)), 2)
+    assert np.isnan(diagnostics.rhat(draws))

@@ -40,8 +40,14 @@ def _is_nested_numbers(node: Any) -> bool:
     if type(node) not in (list, tuple) or not node:
         return False
     return all(
-        isinstance(item, numbers.Number | np.bool_) or _is_nested_numbers(item) for item in node
+        isinstance(item, numbers.Number | np.bool_) or _is_chain(item) or _is_nested_numbers(item)
+        for item in node
     )
+
+
+def _is_chain(node: Any) -> bool:
+    """A vector in a list is one of several chains, just as a list of numbers would be."""
+    return len(getattr(node, "shape", ())) == 1 and not isinstance(node, jax.core.Tracer)
 
 
 def _checked(name: str, leaf: Any) -> Any:
@@ -64,6 +70,8 @@ def _checked(name: str, leaf: Any) -> Any:
             f"{name} has shape {tuple(leaf.shape)}. Pass an array shaped (chain, draw, ...) "
             "with at least one chain and one draw."
         )
+    if np.ma.is_masked(leaf):
+        leaf = leaf.astype(float).filled(np.nan)
     # Indexing a JAX array compiles, and a single variable has to be read whole in any case.
     if not isinstance(leaf, jax.core.Tracer) and (
         isinstance(leaf, jax.Array) or len(leaf.shape) <= 2

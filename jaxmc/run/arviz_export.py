@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxmc.inputs import as_arrays
 from jaxmc.pytrees import PyTree, leaf_names
+from jaxmc.variables import require_known
 
 _STAT_NAMES = {"acceptance": "acceptance_rate", "num_gradients": "n_steps"}
 
@@ -53,7 +54,11 @@ def to_arviz(
     for group, tree in observations.items():
         if tree is not None:
             groups[group] = _named(as_arrays(tree, group), "y")
-    options = {"coords": coords, "dims": dims and {name: list(axes) for name, axes in dims.items()}}
+    if taken := {"chain", "draw"} & set(groups["posterior"]):
+        raise ValueError(f"ArviZ keeps the name {taken.pop()!r} for an axis. Rename that variable.")
+    require_known(dims or (), [name for group in groups.values() for name in group], "dims")
+    axes = {name: [x] if isinstance(x, str) else list(x) for name, x in (dims or {}).items()}
+    options = {"coords": coords, "dims": axes or None}
     with warnings.catch_warnings():
         # ArviZ takes more chains than draws for swapped axes, but here that is ordinary.
         warnings.filterwarnings("ignore", ".*(More chains|chain dimension to be longer)")
