@@ -273,6 +273,8 @@ def interval(low: Any, high: Any) -> Constraint:
 
 def integers(low: float | None, high: float | None) -> Constraint:
     """Whole numbers from `low` to `high`, both included. Either may be infinite or None."""
+    if any(end is not None and np.ndim(end) for end in (low, high)):
+        raise ValueError("integers takes one low and one high. Give each range its own variable.")
     low, high = -math.inf if low is None else float(low), math.inf if high is None else float(high)
     if not (low <= high and all(math.isinf(end) or end.is_integer() for end in (low, high))):
         raise ValueError(f"integers needs whole numbers with low <= high, not {low} and {high}.")

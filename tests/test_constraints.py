@@ -117,3 +117,8 @@ def test_sampling_respects_every_constraint(key):
     assert_mean(draws["sorted"], np.array([-1, 1]) / np.sqrt(np.pi))
     assert_mean(draws["waits"], [0.5, 1.5])
     assert_moments(draws["negative"], -1, 1)
+
+
+def test_integers_refuses_arrays_of_bounds():
+    with pytest.raises(ValueError, match="one low and one high"):
+        jaxmc.integers(0, [3, 4])

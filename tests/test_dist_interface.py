@@ -193,3 +193,7 @@ def test_the_average_gradient_is_the_gradient_of_the_mean(name):
     slopes = np.asarray(jax.jit(jax.vmap(jax.grad(first_entry), (None, 0)))(0.5, keys), float)
     expected = jax.grad(lambda parameter: MAKERS[name](parameter).mean.ravel()[0])(0.5)
     assert abs(slopes.mean() - expected) < 5 * slopes.std() / np.sqrt(slopes.size)
+
+
+def test_a_count_serves_as_a_sample_shape(key):
+    assert dist.Normal(0.0, [1.0, 2.0]).sample(key, 5).shape == (5, 2)

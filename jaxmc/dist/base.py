@@ -40,12 +40,13 @@ class Distribution:
         """The shape of one draw from one member of the batch."""
         return ()
 
-    def sample(self, key: Key, sample_shape: Shape = ()) -> Array:
+    def sample(self, key: Key, sample_shape: Shape | int = ()) -> Array:
         """Independent draws of shape `sample_shape + batch_shape + event_shape`.
 
         `key` is one JAX key, typed or legacy, or a `jaxmc.noise.Noise`.
         """
-        return self._draw(Noise.of(key), (*sample_shape, *self.batch_shape))
+        shape = (sample_shape,) if isinstance(sample_shape, int) else sample_shape
+        return self._draw(Noise.of(key), (*shape, *self.batch_shape))
 
     def _draw(self, noise: Noise, shape: Shape) -> Array:
         """Draws of shape `shape + event_shape`."""

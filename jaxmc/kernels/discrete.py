@@ -126,7 +126,7 @@ class _Choice(Distribution):
     def __init__(self, values: Array, logits: Array) -> None:
         self.values, self.indices = values, Categorical(logits=logits)
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: Any, sample_shape: Any = ()) -> Array:
         index = self.indices.sample(key, sample_shape)
         # An index of -1 marks logits that were NaN, which the kernel rejects and counts.
         return jnp.where(index < 0, jnp.nan, self.values[index])
