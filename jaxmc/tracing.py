@@ -76,7 +76,12 @@ def used_leaves(fn: Callable[[PyTree], Any], argument: PyTree) -> list[bool]:
 
 def calls_back(program: Any) -> bool:
     """Whether it calls Python code, which is not part of the trace and so escapes its digest."""
-    return "callback" in str(program)
+    if isinstance(program, tuple | list):
+        return any(map(calls_back, program))
+    return any(
+        "callback" in eqn.primitive.name or calls_back([*eqn.params.values()])
+        for eqn in getattr(program, "eqns", ())
+    )
 
 
 def digest_arrays(tree: PyTree) -> str:

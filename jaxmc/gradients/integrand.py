@@ -74,9 +74,11 @@ class Integrand:
         programs = (first, second)
         # What both programs close over is one input, so that it is differentiated once.
         inputs = {id(value): value for program in programs for value in program.consts}
-        places = tuple(tuple(list(inputs).index(id(x)) for x in p.consts) for p in programs)
+        numbers = {identity: number for number, identity in enumerate(inputs)}
+        places = tuple(tuple(numbers[id(x)] for x in p.consts) for p in programs)
         opened = _opened(first, places[0]), _opened(second, places[1])
-        is_opaque = any(map(calls_back, programs))
+        # Python code that a digest cannot see may differ, so it is never reused.
+        is_opaque = calls_back(programs)
         digest = object() if is_opaque else tuple(digest_program(p, False) for p in programs)
         leaves, structure = jax.tree.flatten(jax.eval_shape(as_floats, position))
 

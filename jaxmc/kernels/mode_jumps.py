@@ -90,5 +90,5 @@ class ModeJumps:
 
     def tune(self, visits: Visit, clock: Clock) -> "ModeJumps":
         earlier = jnp.where(clock.step > 0, self.highest, -jnp.inf)
-        highest = jnp.fmax(earlier, jnp.nanmax(visits.log_density))
+        highest = jnp.fmax(earlier, jnp.nanmax(visits.height))
         return replace(self, modes=self.modes.update(visits), highest=highest)

@@ -16,10 +16,13 @@ _MOST_MEMORY = 512.0
 
 @pytree
 class Visit:
-    """A chain's point, its nearest mode, and whether a valley lies between the two."""
+    """A chain's point, its nearest mode, and whether a valley lies between the two.
+
+    `height` is the log density in unconstrained coordinates.
+    """
 
     coordinates: Array
-    log_density: Array
+    height: Array
     mode: Array
     is_apart: Array
 
@@ -58,13 +61,13 @@ class Modes:
 
     def update(self, visits: Visit) -> "Modes":
         """Refit each mode to its chains, and open one for a chain that belongs to none."""
-        is_finite = jnp.isfinite(visits.log_density) & jnp.isfinite(visits.coordinates).all(0)
+        is_finite = jnp.isfinite(visits.height) & jnp.isfinite(visits.coordinates).all(0)
         is_apart = visits.is_apart | ~self.known.any()
         points = jnp.where(is_finite, visits.coordinates, 0)
         members = (jnp.arange(_MOST_MODES)[:, None] == visits.mode) & is_finite & ~is_apart
         refitted = self._refitted(points, members)
 
-        founder = jnp.argmax(jnp.where(is_apart & is_finite, visits.log_density, -jnp.inf))
+        founder = jnp.argmax(jnp.where(is_apart & is_finite, visits.height, -jnp.inf))
         slot = jnp.argmax(refitted.idle)
         opened = Modes(
             refitted.centres.at[slot].set(points[:, founder]),
