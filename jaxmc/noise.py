@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmc.lanes import materialise
-from jaxmc.pytrees import default_float, is_traced, pytree, static
+from jaxmc.core.chain_map import materialise
+from jaxmc.core.pytrees import default_float, is_traced, pytree, static
 
 Shape = tuple[int, ...]
 

@@ -14,7 +14,7 @@ import xarray
 
 import jaxmc
 from jaxmc.run import driver
-from jaxmc.run.archive import Archive
+from jaxmc.storage.archive import Archive
 from tests.exact import COUNTS, poisson_rate
 from tests.runs import (
     POISSON,
@@ -148,7 +148,8 @@ def test_ctrl_c_waits_for_a_write_to_end(path, monkeypatch):
 # Legs of one step, each committed, so that most of the time goes into writing.
 KILLED = """
 import sys, warnings
-from jaxmc.run import driver, storage
+from jaxmc.run import driver
+from jaxmc.storage import store as storage
 from tests.runs import poisson_run
 
 warnings.simplefilter("ignore")

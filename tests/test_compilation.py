@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import jaxmc
-from jaxmc.closures import Snapshot
+from jaxmc.core.closures import Snapshot
 from tests.runs import ignoring_problems
 
 pytestmark = ignoring_problems

@@ -7,8 +7,8 @@ import pytest
 from scipy import stats
 
 from jaxmc import dist
+from jaxmc.core.chain_map import map_chains
 from jaxmc.dist import count_variates, gamma_variates, polya_gamma, rejection
-from jaxmc.lanes import map_chains
 from jaxmc.noise import Noise
 
 # With about 1,000 checks, a right sampler fails one of them with probability 0.001.

@@ -10,7 +10,7 @@ import pytest
 from scipy import stats
 
 from jaxmc import dist
-from jaxmc.lanes import map_chains
+from jaxmc.core.chain_map import map_chains
 from jaxmc.noise import Noise
 
 KEY = jax.random.key(0)

@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 import jaxmc
-from jaxmc.interop import from_numpyro
+from jaxmc.interop.numpyro_model import from_numpyro
 
 numpyro = pytest.importorskip("numpyro")
 dist = numpyro.distributions

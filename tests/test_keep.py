@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import jaxmc
-from jaxmc.run import buffers, driver
+from jaxmc.run import driver
+from jaxmc.storage import buffers
 from tests.exact import COUNTS, kinds
 from tests.runs import POISSON, assert_same, ignoring_problems, poisson_run
 

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 from jax.scipy import linalg, stats
 
-from jaxmc.lanes import CHAIN_AXIS, for_half, map_chains
+from jaxmc.core.chain_map import CHAIN_AXIS, for_half, map_chains
 
 RNG = np.random.default_rng(0)
 MATRIX, LONG, GROUPS = RNG.normal(size=(40, 6)), RNG.normal(size=5003), RNG.integers(0, 6, 40)

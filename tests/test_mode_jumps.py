@@ -5,7 +5,7 @@ import pytest
 
 import jaxmc
 from jaxmc import dist, testing
-from jaxmc.kernels import mode_jumps
+from jaxmc.kernels.tempering import mode_jumps
 from tests.exact import kinds
 
 REFERENCE = dist.LogNormal(1.0, 3.0)

@@ -5,7 +5,7 @@ import pytest
 from jax.extend.random import threefry_2x32
 from scipy import stats
 
-from jaxmc.lanes import map_chains
+from jaxmc.core.chain_map import map_chains
 from jaxmc.noise import Noise, threefry
 
 LEAST_P = 1e-4

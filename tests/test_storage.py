@@ -19,8 +19,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import jaxmc
-from jaxmc.pytrees import NODE_TYPES, leaf_names
-from jaxmc.run import codec, folders, storage
+from jaxmc.core.pytrees import NODE_TYPES, leaf_names
+from jaxmc.storage import codec, folders
+from jaxmc.storage import store as storage
 from tests.runs import POISSON, assert_same, ignoring_problems, poisson_run
 
 pytestmark = ignoring_problems

@@ -4,9 +4,9 @@ import pandas as pd
 import pytest
 
 import jaxmc
+from jaxmc.model.starts import as_start
 from jaxmc.run.analysis import analyse
-from jaxmc.run.job import Model
-from jaxmc.run.starts import as_start
+from jaxmc.state.run import Model
 from tests.exact import assert_moments
 
 CODES = np.repeat([1, 2, 3], 4)

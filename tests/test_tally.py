@@ -3,7 +3,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxmc.run.tally import Layout, Segment, Shapes, Tally
+from jaxmc.state.moments import Layout, Segment, Shapes, Tally
 
 LAYOUT = Layout(Shapes.of(np.zeros(2, np.float32)), Shapes.of({}), False)
 

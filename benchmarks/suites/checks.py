@@ -14,8 +14,8 @@ from benchmarks.options import Options
 from benchmarks.scoring import sample
 from benchmarks.suites import gibbs
 from benchmarks.timing import time_once
+from jaxmc.checks.problems import Verdict
 from jaxmc.run.inspector import Inspector
-from jaxmc.run.problems import Verdict
 
 CHECKS = [
     (Verdict, "__init__"),

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.core.pytrees import PyTree, is_traced
 from jaxmc.diagnostics.columns import Columns
-from jaxmc.pytrees import PyTree, is_traced
 
 # Reads are large because each may decompress a whole store; tasks are small to stay in cache.
 NUMBERS_PER_READ = 2**25

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxmc.core.pytrees import default_float
 from jaxmc.diagnostics.primitives import Array, namespace, normal_scores, sort_rows
-from jaxmc.pytrees import default_float
 
 
 def _computed_once(method: Callable[[Any], Any]) -> Any:

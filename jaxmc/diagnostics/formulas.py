@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from jaxmc.core.pytrees import is_traced
 from jaxmc.diagnostics.columns import Columns, pool, split_chains
 from jaxmc.diagnostics.primitives import Array, beta_quantile, mean_autocovariance, namespace
-from jaxmc.pytrees import is_traced
 
 # Each half of a chain needs two draws to have a variance.
 MIN_DRAWS_FOR_RHAT = 4

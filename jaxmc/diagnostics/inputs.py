@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.pytrees import PyTree, element_name, leaf_names
+from jaxmc.core.pytrees import PyTree, element_name, leaf_names
 
 
 def draws_of(x: Any) -> PyTree:

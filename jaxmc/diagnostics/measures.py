@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxmc.core.pytrees import PyTree, is_traced, leaf_names
 from jaxmc.diagnostics import formulas
 from jaxmc.diagnostics.batches import map_columns
 from jaxmc.diagnostics.columns import Columns
 from jaxmc.diagnostics.inputs import draws_of
 from jaxmc.diagnostics.primitives import Array, namespace
-from jaxmc.pytrees import PyTree, is_traced, leaf_names
 
 
 def rhat(x: Any) -> PyTree:

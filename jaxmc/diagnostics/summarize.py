@@ -5,13 +5,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmc.core.pytrees import is_traced
 from jaxmc.diagnostics import formulas
 from jaxmc.diagnostics.batches import map_columns
 from jaxmc.diagnostics.columns import Columns, pool
 from jaxmc.diagnostics.faults import describe_faults, find_faults
 from jaxmc.diagnostics.inputs import draws_of, scalar_names
 from jaxmc.diagnostics.table import Summary
-from jaxmc.pytrees import is_traced
 
 
 def _quantile(x: Columns, prob: float) -> np.ndarray:

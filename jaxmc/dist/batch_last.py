@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.custom_batching import custom_vmap
 
-from jaxmc.lanes import chains_first, chains_last, map_chains
+from jaxmc.core.chain_map import chains_first, chains_last, map_chains
 
 
 def with_batch_last(fn: Callable[..., Any]) -> Callable[..., Any]:

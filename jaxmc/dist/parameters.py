@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.pytrees import element_name, is_traced
+from jaxmc.core.pytrees import element_name, is_traced
 
 
 class Rule(NamedTuple):

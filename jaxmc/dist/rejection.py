@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmc.lanes import materialise
+from jaxmc.core.chain_map import materialise
 from jaxmc.noise import Noise, Shape
 
 Proposal = Callable[..., tuple[Array, Array]]

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxmc.dist.base import floats
 from jaxmc.dist.parameters import FINITE, parameter, require
 from jaxmc.noise import Shape
-from jaxmc.pytrees import is_traced, pytree, static
+from jaxmc.core.pytrees import is_traced, pytree, static
 
 
 @pytree

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmc.checks.problems import Problem
+from jaxmc.core.cache import precision
+from jaxmc.core.pytrees import PyTree, leaf_names, on_host
 from jaxmc.gradients.estimate import Estimate
 from jaxmc.gradients.expectation import means_by_chain
-from jaxmc.pytrees import PyTree, leaf_names, on_host
-from jaxmc.run.problems import Problem
-from jaxmc.run.programs import precision
+from jaxmc.model.target import Target
 from jaxmc.run.result import Result
-from jaxmc.target import Target
 
 # The log evidence that may be left to gain: that of a fifth of a standard error in the parameters.
 _MOST_GAIN = 0.02

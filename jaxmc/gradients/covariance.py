@@ -21,10 +21,10 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
 
+from jaxmc.core.jaxprs import concrete, refusing_derivative
+from jaxmc.core.pytrees import PyTree, is_float, take
 from jaxmc.gradients.edges import MOVING_EDGE, has_moving_edge
 from jaxmc.gradients.integrand import Inputs, Integrand, over_draws, subset, with_inputs
-from jaxmc.pytrees import PyTree, is_float, take
-from jaxmc.tracing import concrete, refusing_derivative
 
 # Over steps of this many sd, a smooth score's third differences are below this share of its first.
 _PROBE_STEP, _MOST_ROUGHNESS = 0.04, 0.03

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxmc.core.pytrees import PyTree, take
 from jaxmc.gradients.integrand import Inputs, Integrand, over_draws, subset, with_inputs
-from jaxmc.pytrees import PyTree, take
 
 MOVING_EDGE = (
     "The support of log_density, or a jump in fn or log_density, moves with a value that is being "

@@ -2,9 +2,9 @@
 
 import jax
 
+from jaxmc.checks.problems import Problem
+from jaxmc.core.pytrees import PyTree, pytree, static
 from jaxmc.kernels.base import Kernel
-from jaxmc.pytrees import PyTree, pytree, static
-from jaxmc.run.problems import Problem
 from jaxmc.run.result import Result
 
 

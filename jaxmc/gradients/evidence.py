@@ -11,19 +11,19 @@ import numpy as np
 import optax
 from jax import Array, lax
 
+from jaxmc.checks.problems import Problem, SamplingWarning
+from jaxmc.core.cache import precision
+from jaxmc.core.pytrees import PyTree, default_float, is_traced, on_host, take
 from jaxmc.gradients.convergence import judge_climb
 from jaxmc.gradients.edges import MOVING_EDGE
 from jaxmc.gradients.expectation import require_density
-from jaxmc.inputs import as_arrays, clean_data
 from jaxmc.kernels.base import require_count
-from jaxmc.pytrees import PyTree, default_float, is_traced, on_host, take
+from jaxmc.model.data import as_arrays, clean_data
+from jaxmc.model.starts import per_chain
 from jaxmc.run import loops
 from jaxmc.run.analysis import analyse
-from jaxmc.run.problems import Problem, SamplingWarning
-from jaxmc.run.programs import precision
 from jaxmc.run.result import Result
 from jaxmc.run.sample import sample
-from jaxmc.run.starts import per_chain
 from jaxmc.tuning.clock import METRIC_ENDS, SEARCH_ENDS, Clock
 
 # The posterior moves with the parameters, so tuners stay in the middle of a round this long.

@@ -9,19 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmc.core.cache import precision
+from jaxmc.core.jaxprs import concrete, open_closure, refusing_derivative
+from jaxmc.core.pytrees import PyTree, default_float, is_traced, leaf_names
 from jaxmc.gradients.covariance import chain_means
 from jaxmc.gradients.estimate import Estimate, WarmStart
 from jaxmc.gradients.integrand import Inputs, Integrand
-from jaxmc.inputs import cast, clean_data, fix_integers
 from jaxmc.kernels.base import discrete_leaves
-from jaxmc.pytrees import PyTree, default_float, is_traced, leaf_names
+from jaxmc.model.data import cast, clean_data, fix_integers
+from jaxmc.model.starts import per_chain
+from jaxmc.model.target import Target
 from jaxmc.run.call import TracedClosure
-from jaxmc.run.programs import precision
 from jaxmc.run.result import Result
 from jaxmc.run.sample import sample
-from jaxmc.run.starts import per_chain
-from jaxmc.target import Target
-from jaxmc.tracing import concrete, open_closure, refusing_derivative
 
 _LEAST_REWARM = 30
 

@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxmc.chart import Chart
-from jaxmc.pytrees import PyTree, default_float, take
-from jaxmc.target import Target
-from jaxmc.tracing import calls_back, digest_program, trace
+from jaxmc.core.jaxprs import calls_back, digest_program, trace
+from jaxmc.core.pytrees import PyTree, default_float, take
+from jaxmc.model.coordinates import Chart
+from jaxmc.model.target import Target
 
 Inputs = list[Any]
 

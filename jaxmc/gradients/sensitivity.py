@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.core.cache import precision
+from jaxmc.core.pytrees import PyTree, leaf_names
+from jaxmc.core.variables import quoted, require_known, variables, with_variables
 from jaxmc.gradients.estimate import Estimate
 from jaxmc.gradients.expectation import integrand_for, means_by_chain, require_density
-from jaxmc.inputs import clean_data
-from jaxmc.pytrees import PyTree, leaf_names
+from jaxmc.model.data import clean_data
+from jaxmc.model.target import Target
 from jaxmc.run.identity import densities_agree, witness
-from jaxmc.run.programs import precision
 from jaxmc.run.result import Result
-from jaxmc.target import Target
-from jaxmc.variables import quoted, require_known, variables, with_variables
 
 
 def sensitivity(

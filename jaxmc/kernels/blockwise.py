@@ -10,12 +10,12 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from jaxmc.core.pytrees import PyTree, default_float, is_float, leaf_names
+from jaxmc.core.variables import quoted
 from jaxmc.dist import Distribution
-from jaxmc.inputs import as_arrays
+from jaxmc.model.data import as_arrays
+from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.pytrees import PyTree, default_float, is_float, leaf_names
-from jaxmc.target import Target
-from jaxmc.variables import quoted
 
 
 def _is_distribution(node: Any) -> bool:

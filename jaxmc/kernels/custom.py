@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxmc.constraints import Integers
+from jaxmc.core.pytrees import Opaque, PyTree, leaf_names, pytree, static
+from jaxmc.core.variables import variables
 from jaxmc.kernels.base import Info, Kernel, State
+from jaxmc.model.constraints import Integers
+from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.pytrees import Opaque, PyTree, leaf_names, pytree, static
-from jaxmc.target import Target
-from jaxmc.variables import variables
 
 
 def as_kernel(kernel: Any, where: str) -> Kernel:

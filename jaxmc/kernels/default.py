@@ -3,16 +3,16 @@
 import jax
 import numpy as np
 
-from jaxmc.constraints import Integers
-from jaxmc.inputs import as_arrays
+from jaxmc.core.pytrees import PyTree
+from jaxmc.core.variables import variables
 from jaxmc.kernels.base import Kernel
-from jaxmc.kernels.discrete import discrete
-from jaxmc.kernels.gibbs import gibbs
+from jaxmc.kernels.gibbs.discrete import discrete
+from jaxmc.kernels.gibbs.sweep import gibbs
 from jaxmc.kernels.hmc import hmc
 from jaxmc.kernels.integer_walk import integer_walk
-from jaxmc.pytrees import PyTree
-from jaxmc.target import Target
-from jaxmc.variables import variables
+from jaxmc.model.constraints import Integers
+from jaxmc.model.data import as_arrays
+from jaxmc.model.target import Target
 
 _MOST_ENUMERATED = 512
 

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmc.core.jaxprs import used_leaves
+from jaxmc.core.pytrees import PyTree, pytree, select, static
 from jaxmc.kernels import blockwise
 from jaxmc.kernels.base import Check, Info, Kernel, Plan, State
+from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.pytrees import PyTree, pytree, select, static
-from jaxmc.target import Target
-from jaxmc.tracing import used_leaves
 
 _MOST_SHRINKS = 40
 

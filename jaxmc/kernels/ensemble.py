@@ -7,13 +7,13 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmc.chart import Chart
+from jaxmc.core.chain_map import CHAIN_AXIS, for_half, materialise
+from jaxmc.core.pytrees import PyTree, pytree, select, static
 from jaxmc.kernels.base import Check, Info, Kernel, Plan, require_count
 from jaxmc.kernels.metropolis import CoordinateKernel, Point, accept_or_reject
-from jaxmc.lanes import CHAIN_AXIS, for_half, materialise
+from jaxmc.model.coordinates import Chart
+from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.pytrees import PyTree, pytree, select, static
-from jaxmc.target import Target
 
 _STRETCH_SHARE = 0.15
 # A whole difference between two chains carries a third from one's mode to the other's.

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmc.chart import Chart
+from jaxmc.core.pytrees import pytree, select
 from jaxmc.kernels.metropolis import Point, acceptance_probability
+from jaxmc.model.coordinates import Chart
+from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.pytrees import pytree, select
-from jaxmc.target import Target
 from jaxmc.tuning.metric import Metric
 from jaxmc.tuning.trajectory import Flight
 

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc.chart import Chart
+from jaxmc.core.pytrees import PyTree, pytree, static
 from jaxmc.kernels.base import Info, Kernel, Plan, require_count, require_positive
 from jaxmc.kernels.hamiltonian import GradientPoint, evaluate, fly
+from jaxmc.model.coordinates import Chart
+from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.pytrees import PyTree, pytree, static
-from jaxmc.target import Target
 from jaxmc.tuning import metric as metrics
 from jaxmc.tuning.clock import SEARCH_ENDS, Clock
 from jaxmc.tuning.history import History, explained_by

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from jaxmc.core.pytrees import PyTree, pytree, static
 from jaxmc.kernels.base import Info, Kernel, Plan, State, require_positive
 from jaxmc.kernels.metropolis import accept_or_reject, acceptance_probability
+from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.pytrees import PyTree, pytree, static
-from jaxmc.target import Target
 from jaxmc.tuning.clock import Clock
 from jaxmc.tuning.step_size import steer
 

@@ -6,10 +6,10 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc.chart import Chart
+from jaxmc.core.pytrees import PyTree, pytree
 from jaxmc.kernels.metropolis import CoordinateKernel
-from jaxmc.pytrees import PyTree, pytree
-from jaxmc.target import Target
+from jaxmc.model.coordinates import Chart
+from jaxmc.model.target import Target
 from jaxmc.tuning.clock import Clock
 from jaxmc.tuning.history import History, explained_by
 from jaxmc.tuning.metric import Metric, identity, require_dimension

@@ -5,11 +5,11 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc.chart import Chart
+from jaxmc.core.pytrees import PyTree, pytree, select
 from jaxmc.kernels.base import Kernel
+from jaxmc.model.coordinates import Chart
+from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.pytrees import PyTree, pytree, select
-from jaxmc.target import Target
 from jaxmc.tuning.shape import Cloud
 
 S = TypeVar("S")

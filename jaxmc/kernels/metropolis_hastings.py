@@ -5,12 +5,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jaxmc.core.pytrees import PyTree, pytree, static
 from jaxmc.kernels import blockwise
 from jaxmc.kernels.base import Info, Kernel, Plan, State
 from jaxmc.kernels.metropolis import accept_or_reject
+from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.pytrees import PyTree, pytree, static
-from jaxmc.target import Target
 
 
 def metropolis_hastings(proposal: Callable[..., Any]) -> Kernel:

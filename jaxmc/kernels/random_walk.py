@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc.chart import Chart
-from jaxmc.inputs import as_arrays
+from jaxmc.core.pytrees import PyTree, namespace, pytree
+from jaxmc.core.variables import quoted, require_known, variables
 from jaxmc.kernels.base import Info, Kernel, Plan, require_positive
 from jaxmc.kernels.learned_steps import LearnedSteps
 from jaxmc.kernels.metropolis import (
@@ -18,10 +18,10 @@ from jaxmc.kernels.metropolis import (
     accept_or_reject,
     acceptance_probability,
 )
+from jaxmc.model.coordinates import Chart
+from jaxmc.model.data import as_arrays
+from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.pytrees import PyTree, namespace, pytree
-from jaxmc.target import Target
-from jaxmc.variables import quoted, require_known, variables
 
 
 def random_walk(scale: Any = None) -> Kernel:

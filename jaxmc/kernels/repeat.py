@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmc.core.pytrees import PyTree, pytree, static, take
 from jaxmc.kernels.base import Composite, Info, Kernel, Part, require_count
 from jaxmc.kernels.custom import as_kernel
+from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.pytrees import PyTree, pytree, static, take
-from jaxmc.target import Target
 from jaxmc.tuning.clock import Clock
 
 

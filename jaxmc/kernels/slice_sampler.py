@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmc.chart import Chart
+from jaxmc.core.pytrees import PyTree, pytree, select
 from jaxmc.kernels.base import Info, Kernel, Plan
 from jaxmc.kernels.learned_steps import LearnedSteps
 from jaxmc.kernels.metropolis import Point
+from jaxmc.model.coordinates import Chart
+from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.pytrees import PyTree, pytree, select
-from jaxmc.target import Target
 
 _MOST_WIDTHS = 8
 _MOST_SHRINKS = 40

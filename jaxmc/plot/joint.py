@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.core.pytrees import PyTree
 from jaxmc.diagnostics.inputs import draws_of, scalar_names
 from jaxmc.plot import canvas
 from jaxmc.plot.canvas import Axes
 from jaxmc.plot.variables import locate, read_variable
-from jaxmc.pytrees import PyTree
 
 _GRID_SIZE = 200
 _ENCLOSED_MASS = (0.99, 0.95, 0.8, 0.6, 0.4, 0.2)

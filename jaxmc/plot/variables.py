@@ -7,8 +7,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxmc.core.pytrees import PyTree, is_traced
 from jaxmc.diagnostics.inputs import scalar_names
-from jaxmc.pytrees import PyTree, is_traced
 
 
 class Variable(NamedTuple):

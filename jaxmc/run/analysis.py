@@ -10,20 +10,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmc.closures import Snapshot
-from jaxmc.inputs import cast, fix_integers, missing_values, text_columns
+from jaxmc.checks.indices import Use, index_uses, require_in_range
+from jaxmc.core.cache import signature
+from jaxmc.core.chain_map import CHAIN_AXIS, one_chain
+from jaxmc.core.closures import Snapshot
+from jaxmc.core.jaxprs import calls_back, digest_program, trace
+from jaxmc.core.pytrees import Opaque, PyTree, is_traced, leaf_names
 from jaxmc.kernels.base import Kernel, Plan, discrete_leaves, typed_position
 from jaxmc.kernels.default import default_kernel
-from jaxmc.lanes import CHAIN_AXIS, one_chain
+from jaxmc.model.data import cast, fix_integers, missing_values, text_columns
+from jaxmc.model.starts import Drawn, Start
+from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.pytrees import Opaque, PyTree, is_traced, leaf_names
 from jaxmc.run import loops
-from jaxmc.run.indices import Use, index_uses, require_in_range
-from jaxmc.run.job import Job, Model
-from jaxmc.run.starts import Drawn, Start
-from jaxmc.run.tally import Layout, Shapes
-from jaxmc.target import Target
-from jaxmc.tracing import calls_back, digest_program, trace
+from jaxmc.state.moments import Layout, Shapes
+from jaxmc.state.run import Job, Model
 
 _REMEMBERED = 64
 
@@ -114,11 +115,6 @@ def _blaming(data: PyTree) -> Iterator[None]:
                 "floats: drop or fill it."
             ) from error
         raise
-
-
-def signature(tree: PyTree) -> tuple[Any, ...]:
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, *((np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves)
 
 
 def _reach(model: Model) -> Snapshot:

@@ -10,21 +10,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmc.inputs import overflows
+from jaxmc.checks.problems import SamplingWarning
+from jaxmc.core.cache import precision
+from jaxmc.core.pytrees import PyTree, on_host
+from jaxmc.model.data import overflows
 from jaxmc.noise import Noise
-from jaxmc.pytrees import PyTree, on_host
-from jaxmc.run import storage
 from jaxmc.run.analysis import Analysis, analyse
-from jaxmc.run.buffers import MemorySink, as_returned, require_fits
 from jaxmc.run.driver import Driver, NeedsFloat64
 from jaxmc.run.engine import Engine
 from jaxmc.run.goal import Goal
 from jaxmc.run.identity import densities_agree, hash_tree, identify, require_same, witness
-from jaxmc.run.job import Model, Run, Settings
-from jaxmc.run.problems import SamplingWarning
-from jaxmc.run.programs import precision
 from jaxmc.run.request import Request
 from jaxmc.run.result import Result
+from jaxmc.state.run import Model, Run, Settings
+from jaxmc.storage import store as storage
+from jaxmc.storage.buffers import MemorySink, as_returned, require_fits
 
 _interrupted: list[Result] = []
 

@@ -11,15 +11,16 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from jaxmc.pytrees import take
-from jaxmc.run import rounding, warmup
+from jaxmc.checks import rounding
+from jaxmc.checks.problems import Verdict
+from jaxmc.core.pytrees import take
+from jaxmc.core.variables import describe
+from jaxmc.model.starts import bad_start
+from jaxmc.run import warmup
 from jaxmc.run.engine import Engine
 from jaxmc.run.goal import Goal
-from jaxmc.run.job import Run
-from jaxmc.run.problems import Verdict
-from jaxmc.run.starts import bad_start
-from jaxmc.run.tally import Tally
-from jaxmc.variables import describe
+from jaxmc.state.moments import Tally
+from jaxmc.state.run import Run
 
 _LEG_SECONDS = 0.4
 _LEG_GROWTH = 16

@@ -10,14 +10,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxmc.core.cache import compile_soon, in_background, num_cores
+from jaxmc.core.pytrees import PyTree, on_host
 from jaxmc.noise import Noise
-from jaxmc.pytrees import PyTree, on_host
 from jaxmc.run import loops
 from jaxmc.run.analysis import Analysis
 from jaxmc.run.inspector import Inspector
-from jaxmc.run.job import Model, Run, Settings
-from jaxmc.run.programs import compile_soon, in_background, num_cores
-from jaxmc.run.tally import LONGEST_SEGMENT, Chunk, Segment, Tally
+from jaxmc.state.moments import LONGEST_SEGMENT, Chunk, Segment, Tally
+from jaxmc.state.run import Model, Run, Settings
 from jaxmc.tuning.clock import Clock
 
 # Below this many chains a group no longer fills the vector lanes; above, it outgrows the cache.

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from jaxmc.run.problems import Verdict
+from jaxmc.checks.problems import Verdict
 
 #: What a run of default length aims for, which puts a mean within 1% of a standard deviation.
 DEFAULT_ESS = 12_000

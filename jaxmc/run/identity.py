@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmc.inputs import Fixed, cast
+from jaxmc.core.jaxprs import digest_arrays
+from jaxmc.model.data import Fixed, cast
 from jaxmc.run.analysis import Analysis
-from jaxmc.run.job import Model, Run
-from jaxmc.tracing import digest_arrays
+from jaxmc.state.run import Model, Run
 
 _PARTS = {
     "data": "data",

@@ -10,14 +10,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmc.chart import Chart
-from jaxmc.inputs import cast
+from jaxmc.checks import rounding
+from jaxmc.core.cache import compile_soon, precision
+from jaxmc.core.pytrees import PyTree, on_host, take
 from jaxmc.kernels.base import Check
-from jaxmc.pytrees import PyTree, on_host, take
-from jaxmc.run import loops, rounding
+from jaxmc.model.coordinates import Chart
+from jaxmc.model.data import cast
+from jaxmc.run import loops
 from jaxmc.run.analysis import Analysis
-from jaxmc.run.job import Job, Model, Settings
-from jaxmc.run.programs import compile_soon, precision
+from jaxmc.state.run import Job, Model, Settings
 
 _CHECKED_CHAINS = 128
 

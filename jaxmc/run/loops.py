@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmc.core.chain_map import map_chains
+from jaxmc.core.pytrees import PyTree, rows, select, take
 from jaxmc.kernels.base import Check, Info, Kernel
-from jaxmc.lanes import map_chains
-from jaxmc.pytrees import PyTree, rows, select, take
-from jaxmc.run.job import Job
-from jaxmc.run.starts import Start
-from jaxmc.run.tally import Segment, Shapes, stored_stats
+from jaxmc.model.starts import Start
+from jaxmc.state.moments import Segment, Shapes, stored_stats
+from jaxmc.state.run import Job
 from jaxmc.tuning.clock import Clock
 
 

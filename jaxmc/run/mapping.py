@@ -6,11 +6,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxmc.pytrees import PyTree
-from jaxmc.run.buffers import allocate, as_returned, require_fits
-from jaxmc.run.programs import precision
-from jaxmc.run.tally import Shapes
-from jaxmc.target import Target
+from jaxmc.core.cache import precision
+from jaxmc.core.pytrees import PyTree
+from jaxmc.model.target import Target
+from jaxmc.state.moments import Shapes
+from jaxmc.storage.buffers import allocate, as_returned, require_fits
 
 _BATCH_BYTES = 2**24
 

@@ -12,16 +12,16 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxmc.core.pytrees import default_float, is_key, is_traced, on_host
 from jaxmc.kernels.base import require_count, require_positive
 from jaxmc.kernels.custom import as_kernel
+from jaxmc.model.starts import Around, PerChain, as_start
+from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.pytrees import default_float, is_key, is_traced, on_host
 from jaxmc.run import goal as goals
 from jaxmc.run.analysis import Analysis
-from jaxmc.run.buffers import memory_bytes
-from jaxmc.run.job import DEVICE_AXIS, Model, Settings
-from jaxmc.run.starts import Around, PerChain, as_start
-from jaxmc.target import Target
+from jaxmc.state.run import DEVICE_AXIS, Model, Settings
+from jaxmc.storage.buffers import memory_bytes
 
 _MOST_ROUNDS = 4
 _MOST_STEPS = 2**31 - 1

@@ -10,16 +10,16 @@ import jax
 import numpy as np
 
 from jaxmc import diagnostics
-from jaxmc.inputs import fix_integers
+from jaxmc.checks.problems import Problem, Verdict
+from jaxmc.core.pytrees import PyTree, is_traced, namespace, on_host, pytree, static, take
 from jaxmc.kernels.base import Kernel
-from jaxmc.pytrees import PyTree, is_traced, namespace, on_host, pytree, static, take
-from jaxmc.run import storage
-from jaxmc.run.arviz_export import to_arviz
-from jaxmc.run.job import Model, Run, Settings
+from jaxmc.model.data import fix_integers
+from jaxmc.model.target import Target
 from jaxmc.run.mapping import map_over
-from jaxmc.run.problems import Problem, Verdict
-from jaxmc.run.tally import Layout
-from jaxmc.target import Target
+from jaxmc.state.moments import Layout
+from jaxmc.state.run import Model, Run, Settings
+from jaxmc.storage import store as storage
+from jaxmc.storage.arviz_export import to_arviz
 
 
 @pytree

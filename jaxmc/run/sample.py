@@ -9,19 +9,19 @@ import jax
 from jax import Array
 from jax.extend.core import get_opaque_trace_state
 
+from jaxmc.core.cache import precision
+from jaxmc.core.pytrees import PyTree, on_host, take
 from jaxmc.kernels.base import require_count
 from jaxmc.noise import Noise
-from jaxmc.pytrees import PyTree, on_host, take
 from jaxmc.run import request as options
-from jaxmc.run import storage
 from jaxmc.run.analysis import analyse
-from jaxmc.run.buffers import as_returned, require_fits
 from jaxmc.run.call import Call, warn
-from jaxmc.run.job import Model
-from jaxmc.run.programs import precision
 from jaxmc.run.request import Request
 from jaxmc.run.result import Result
 from jaxmc.run.traced import sample_traced
+from jaxmc.state.run import Model
+from jaxmc.storage import store as storage
+from jaxmc.storage.buffers import as_returned, require_fits
 
 
 def sample(

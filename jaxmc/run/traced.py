@@ -9,15 +9,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
+from jaxmc.core.jaxprs import open_closure, refusing_derivative
+from jaxmc.core.pytrees import PyTree, select
 from jaxmc.kernels.base import Kernel
-from jaxmc.pytrees import PyTree, select
+from jaxmc.model.starts import Start
 from jaxmc.run import loops, warmup
 from jaxmc.run.analysis import Analysis
-from jaxmc.run.job import Job, Run, Settings, Watch
 from jaxmc.run.result import Result
-from jaxmc.run.starts import Start
-from jaxmc.run.tally import LONGEST_SEGMENT, Moments, Segment, Tally
-from jaxmc.tracing import open_closure, refusing_derivative
+from jaxmc.state.moments import LONGEST_SEGMENT, Moments, Segment, Tally
+from jaxmc.state.run import Job, Run, Settings, Watch
 from jaxmc.tuning.clock import Clock
 
 _refuse_gradients = refusing_derivative(

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmc.pytrees import default_float, namespace, rows
-from jaxmc.run.job import Settings, Watch
+from jaxmc.core.pytrees import default_float, namespace, rows
+from jaxmc.state.run import Settings, Watch
 
 # Where in a round each stage ends. Strays are restarted after the first four, while tuners still
 # expect chains to be searching; the fifth notes the positions to compare the last with.

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxmc.core.pytrees import PyTree, full_precision
 from jaxmc.noise import Noise
-from jaxmc.pytrees import PyTree, full_precision
 from jaxmc.run.request import read_key
 
 

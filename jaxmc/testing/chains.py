@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmc.core.chain_map import chains_first, map_chains
+from jaxmc.core.pytrees import PyTree
 from jaxmc.kernels.base import Kernel, typed_position
 from jaxmc.kernels.custom import as_kernel
-from jaxmc.kernels.tempered import Tempered
-from jaxmc.lanes import chains_first, map_chains
+from jaxmc.kernels.tempering.tempered import Tempered
+from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.pytrees import PyTree
-from jaxmc.target import Target
 from jaxmc.testing.joint import Joint
 
 # A batch shares what a run's chains share, such as a mixture's choice, so a test takes many.

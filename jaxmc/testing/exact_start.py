@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmc.core.pytrees import PyTree
 from jaxmc.kernels.base import Kernel, require_count
+from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.pytrees import PyTree
-from jaxmc.target import Target
 from jaxmc.testing import comparisons
 from jaxmc.testing.batches import batched
 from jaxmc.testing.chains import Chains, changes, motionless

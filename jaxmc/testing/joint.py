@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc.inputs import as_arrays
+from jaxmc.core.pytrees import PyTree, default_float, element_name, leaf_names
 from jaxmc.kernels import blockwise
+from jaxmc.model.data import as_arrays
+from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.pytrees import PyTree, default_float, element_name, leaf_names
-from jaxmc.target import Target
 
 
 @dataclass(frozen=True)

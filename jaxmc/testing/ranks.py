@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc.inputs import unwrap
+from jaxmc.core.pytrees import PyTree
 from jaxmc.kernels.base import require_count
+from jaxmc.model.data import unwrap
+from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.pytrees import PyTree
 from jaxmc.run.sample import sample
-from jaxmc.target import Target
 from jaxmc.testing import comparisons
 from jaxmc.testing.batches import batched
 from jaxmc.testing.joint import Joint, as_table

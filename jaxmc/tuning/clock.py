@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc.pytrees import pytree
+from jaxmc.core.pytrees import pytree
 
 # Fractions of a round of warm-up.
 SEARCH_ENDS = 0.4

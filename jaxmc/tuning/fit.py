@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from jaxmc.pytrees import all_finite, select
+from jaxmc.core.pytrees import all_finite, select
 from jaxmc.tuning.history import Sample
 from jaxmc.tuning.metric import Dense, Diagonal, LowRank, Metric
 

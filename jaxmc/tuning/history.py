@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc.pytrees import pytree
+from jaxmc.core.pytrees import pytree
 from jaxmc.tuning.clock import Clock
 from jaxmc.tuning.metric import Dense, Metric
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmc.pytrees import pytree
+from jaxmc.core.pytrees import pytree
 
 KINDS = ("diagonal", "dense", "low_rank")
 # Beyond this, two dense products cost more than a typical gradient.

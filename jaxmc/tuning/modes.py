@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc.pytrees import pytree, select
+from jaxmc.core.pytrees import pytree, select
 
 _MOST_MODES = 8
 # A mode is forgotten after this many steps with no chain in it.

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmc.pytrees import pytree
+from jaxmc.core.pytrees import pytree
 from jaxmc.tuning.clock import METRIC_ENDS, Clock
 from jaxmc.tuning.fit import fit_metric
 from jaxmc.tuning.history import History, Sample

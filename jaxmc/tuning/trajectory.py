@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxmc.pytrees import pytree, select
+from jaxmc.core.pytrees import pytree, select
 from jaxmc.tuning.clock import Clock
 from jaxmc.tuning.fit import halves
 from jaxmc.tuning.history import Sample

@@ -1,0 +1,142 @@
+"""What per-chain moments say about mixing. Arrays are shaped (number, chain).
+
+With many independent chains, the spread of their means is the Monte Carlo error itself, whatever
+the autocorrelation. Every test allows for the number of variables that it looks at.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import special
+
+from jaxmc.model.starts import SUPERCHAIN
+from jaxmc.state.moments import Moments
+from jaxmc.state.run import Settings
+
+_FALSE_ALARM = 5e-4
+# Between-chain variance over within-chain variance: above this, R-hat exceeds 1.2.
+_MOST_DISAGREEMENT = 0.45
+_LEAST_DRIFT = 0.1
+_MOST_VARIANCE_ERROR = 0.1
+
+
+@dataclass(frozen=True)
+class Mixing:
+    total: Moments
+    early: Moments
+    settings: Settings
+
+    @property
+    def _level(self) -> float:
+        return _FALSE_ALARM / len(self.total.mean)
+
+    @cached_property
+    def within(self) -> np.ndarray:
+        return self.total.deviance.mean(1) / max(self.total.count - 1, 1)
+
+    @cached_property
+    def between(self) -> np.ndarray:
+        return self.total.mean.var(1) * self.settings.num_chains / (self.settings.num_chains - 1.0)
+
+    @cached_property
+    def variance(self) -> np.ndarray:
+        return self.total.pooled()[1] ** 2
+
+    def rhat(self) -> np.ndarray:
+        return np.sqrt(1 - 1 / self.total.count + self.between / self.within)
+
+    def _by_team(self, values: np.ndarray) -> np.ndarray:
+        """Means over chains that interact, which leaves independent units."""
+        teams = self.settings.num_chains // self.settings.team
+        return values.reshape(len(values), teams, -1).mean(2) if teams > 1 else values
+
+    def ess(self, level: float = 0.5) -> np.ndarray:
+        """The effective sample size, or with a smaller `level` an upper confidence limit."""
+
+        def from_means(means: np.ndarray, level: float) -> np.ndarray:
+            count = means.shape[1]
+            squares = means.var(1) * count / special.chdtri(count - 1, level)
+            return count * self.variance / squares
+
+        by_team = from_means(self._by_team(self.total.mean), min(level, self._level))
+        return np.minimum(from_means(self.total.mean, level), by_team)
+
+    def most_ess(self) -> np.ndarray:
+        return self.ess(self._level)
+
+    def disagrees(self) -> np.ndarray:
+        """Where chains differ too much, remember their starts, or one is off on its own."""
+        count, num_chains = self.total.count, self.settings.num_chains
+        surely_between = (
+            self.between * (num_chains - 1) / special.chdtri(num_chains - 1, self._level)
+        )
+        # Independent draws would put 1 / count between chains.
+        too_far = surely_between / self.within > _MOST_DISAGREEMENT + 1 / count
+        return (too_far & (count > 1)) | self._remembers_start() | self.strays().any(1)
+
+    def _remembers_start(self) -> np.ndarray:
+        """Nested R-hat (Margossian et al. 2024), judged by its F distribution."""
+        groups = self.settings.num_chains // SUPERCHAIN
+        if not self.settings.has_superchains or self.settings.team > 1 or groups < 4:
+            return np.zeros(len(self.within), bool)
+        means = self.total.mean[:, : groups * SUPERCHAIN].reshape(-1, groups, SUPERCHAIN)
+        across, inside = means.mean(2).var(1, ddof=1), means.var(2, ddof=1).mean(1)
+        chance = special.fdtrc(groups - 1, groups * (SUPERCHAIN - 1), SUPERCHAIN * across / inside)
+        return (chance < self._level) & (across - inside / SUPERCHAIN > 0.02 * self.variance)
+
+    def strays(self) -> np.ndarray:
+        """For each number and chain, whether that chain's mean is far from where the rest range."""
+        means = self.total.mean
+        if self.settings.num_chains < 8 or self.total.count < 50:
+            return np.zeros(means.shape, bool)
+        gaps = np.abs(means - np.median(means, 1, keepdims=True))
+        spreads = np.sqrt(self.total.deviance / self.total.count)
+        typical = np.median(spreads, 1, keepdims=True)
+        usual_gap = np.median(gaps, 1, keepdims=True)
+        # A chain that is merely on a long excursion has a wide spread of its own. So has one that
+        # found another mode part way, but its gap is then beyond anything that the others show.
+        reach = np.minimum(
+            3 * np.maximum(typical, spreads) + 12 * usual_gap, typical + 40 * usual_gap
+        )
+        return (gaps > reach) & (typical > 0) & (usual_gap > 0)
+
+    def _changes(self, before: np.ndarray, after: np.ndarray, least: np.ndarray) -> np.ndarray:
+        change = self._by_team(after - before)
+        count = change.shape[1]
+        if self.early.count == 0 or count < 3:
+            return np.zeros(len(change), bool)
+        error = change.std(1, ddof=1) / count**0.5
+        is_real = np.abs(change.mean(1)) > -special.stdtrit(count - 1, self._level / 4) * error
+        return is_real & (np.abs(change.mean(1)) > least)
+
+    @cached_property
+    def _late(self) -> Moments:
+        return self.total.after(self.early)
+
+    def _second_moment(self, moments: Moments) -> np.ndarray:
+        offset = moments.mean - self.total.mean.mean(1, keepdims=True)
+        return moments.deviance / moments.count + offset**2
+
+    def drifts(self) -> np.ndarray:
+        least = _LEAST_DRIFT * np.sqrt(self.variance)
+        return self._changes(self.early.mean, self._late.mean, least) | self._spread_changes()
+
+    def _spread_changes(self) -> np.ndarray:
+        before, after = self._second_moment(self.early), self._second_moment(self._late)
+        return self._changes(before, after, 2 * _LEAST_DRIFT * self.variance)
+
+    def spreads_out(self) -> np.ndarray:
+        """Where the chains move apart without end, as they do in a flat direction."""
+        growth = self._second_moment(self._late).mean(1) - self._second_moment(self.early).mean(1)
+        return (
+            self._spread_changes()
+            & (growth > 0)
+            & (self.between > _MOST_DISAGREEMENT * self.within)
+        )
+
+    def has_heavy_tails(self) -> np.ndarray:
+        """Where a few chains' excursions carry the variance, far beyond what their ESS explains."""
+        moments = self._second_moment(self.total)
+        error = moments.std(1) / moments.mean(1) / self.settings.num_chains**0.5
+        return (error > _MOST_VARIANCE_ERROR) & (error**2 > 20 / self.ess())

@@ -1,0 +1,56 @@
+"""Map single-chain code over many chains, with the chain axis last.
+
+A CPU is fastest when its vector lanes run across chains. `jax.vmap(in_axes=-1)` does not keep them
+there: its rules move the mapped axis to the front at every broadcast, reshape and loop. On CPU,
+`map_chains` therefore traces the function for one chain and replays it with rules that never
+transpose. Operations without such a rule go through `jax.vmap`, so the result is always the same.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxmc.core.chain_map.interpreter import Interpreter
+from jaxmc.core.chain_map.values import CHAIN_AXIS, Value, for_half, materialise
+from jaxmc.core.jaxprs import own_constants, trace
+from jaxmc.core.pytrees import PyTree
+
+__all__ = [
+    "CHAIN_AXIS",
+    "chains_first",
+    "chains_last",
+    "for_half",
+    "map_chains",
+    "materialise",
+    "one_chain",
+]
+
+
+def map_chains(fn: Callable[..., Any], *args: PyTree) -> Any:
+    """`jax.vmap(fn, -1, -1, axis_name=CHAIN_AXIS)(*args)`. Shared values go in `fn`'s closure."""
+    leaves = jax.tree.leaves(args)
+    size = leaves[0].shape[-1]
+    program, shapes = trace(fn, *one_chain(args), axis_env=[(CHAIN_AXIS, size)], return_shape=True)
+    if jax.default_backend() == "cpu":
+        values = Interpreter(size).run(program, [Value(leaf, True) for leaf in leaves])
+        outputs = [value.spread(size) for value in values]
+    else:
+        replay = partial(jax.core.eval_jaxpr, program.jaxpr, own_constants(program))
+        outputs = jax.vmap(replay, -1, -1, axis_name=CHAIN_AXIS)(*leaves)
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+
+def one_chain(tree: PyTree) -> PyTree:
+    """The shapes and types that one chain of `tree` has."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[:-1], leaf.dtype), tree)
+
+
+def chains_first(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), tree)
+
+
+def chains_last(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), tree)

@@ -1,0 +1,133 @@
+"""Exact draws from a block's full conditional."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxmc.core.pytrees import PyTree, all_finite, pytree, select, static
+from jaxmc.kernels import blockwise
+from jaxmc.kernels.base import Check, Info, Kernel, Plan, State
+from jaxmc.kernels.gibbs import checks as conditional_checks
+from jaxmc.kernels.metropolis_hastings import hastings_move
+from jaxmc.model.target import Target
+from jaxmc.noise import Noise
+
+
+def conditional(fn: Callable[..., Any], *, collapsed: bool = False) -> Kernel:
+    """Draw a block from the distribution `fn(position)`, its full conditional.
+
+    When there is a `log_density`, the conditional is checked against it before sampling.
+
+    Args:
+        fn: Sees every variable on its natural scale. For a block of several variables it returns
+            a dict of independent distributions, or one over a dict, tuple or vector of them.
+        collapsed: Marks a block drawn with other variables integrated out, which turns the
+            check off. Those variables must be redrawn next, before any block reads them.
+    """
+    blockwise.require_function("conditional", fn, "lambda p: jaxmc.dist.Normal(p['mu'], 1.0)")
+    return Conditional(fn, collapsed)
+
+
+def conditional_draw(fn: Callable[..., Any], *, collapsed: bool = False) -> Kernel:
+    """Set a block to `fn(key, position)`, a draw from its full conditional.
+
+    When there is a `log_density`, the draws are tested against it statistically before sampling.
+    `collapsed` is as for `conditional`.
+    """
+    blockwise.require_function("conditional_draw", fn, "lambda key, p: jax.random.normal(key)")
+    return ConditionalDraw(fn, collapsed)
+
+
+@pytree
+class ExactDraw(Kernel):
+    fn: Callable[..., Any] = static()
+    collapsed: bool = static(default=False)
+
+    def value(self, noise: Noise, target: Target, position: PyTree) -> Any:
+        raise NotImplementedError
+
+    def corrected_move(self, noise: Noise, target: Target, state: State) -> tuple[State, Info]:
+        """The move at other temperatures, where the draw is no longer exact."""
+        raise ValueError(
+            f"tempered cannot correct the draw for {target.label} at other temperatures. Give it "
+            "as jaxmc.conditional with a log_prob, not collapsed, or use a Metropolis kernel."
+        )
+
+    def draw(self, noise: Noise, target: Target, position: PyTree) -> PyTree:
+        return blockwise.new_position(self.value(noise, target, position), target, position)
+
+    def enter(
+        self, target: Target, position: PyTree, previous: Any = None, log_density: Any = None
+    ) -> State:
+        if target.heat is not None:
+            return super().enter(target, position, previous, log_density)
+        return State(position, None)
+
+    def move(self, noise: Noise, target: Target, state: State) -> tuple[State, Info]:
+        if target.heat is not None:
+            return self.corrected_move(noise, target, state)
+        value = self.value(noise, target, state.position)
+        drawn = blockwise.new_position(value, target, state.position)
+        is_finite = all_finite(value)
+        # Refusing draws outside the constraints is the Metropolis rule for the truncated law.
+        accepted = is_finite & target.contains(drawn)
+        stats = {"acceptance": accepted, "nan_proposal": ~is_finite}
+        return State(select(accepted, drawn, state.position), None), Info(stats)
+
+    def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
+        return Plan(num_warmup=200, num_draws=500)
+
+    def discrete_types(self, target: Target, position: PyTree) -> list[Any]:
+        def propose(position: PyTree) -> Any:
+            return self.value(Noise.placeholder(), target, position)
+
+        return blockwise.drawn_types(propose, target, position)
+
+    def _is_checkable(self, noise: Noise, target: Target, position: PyTree) -> bool:
+        if target.function is None or self.collapsed:
+            return False
+        return not conditional_checks.involves_auxiliary(self.draw, noise, target, position)
+
+
+@pytree
+class Conditional(ExactDraw):
+    def distribution(self, target: Target, position: PyTree) -> Any:
+        return target.call(self.fn, target.whole(position))
+
+    def value(self, noise: Noise, target: Target, position: PyTree) -> Any:
+        return blockwise.draw(self.distribution(target, position), noise)
+
+    def corrected_move(self, noise: Noise, target: Target, state: State) -> tuple[State, Info]:
+        if self.collapsed:
+            return super().corrected_move(noise, target, state)
+        return hastings_move(self.distribution, noise, target, state)
+
+    def user_code(self, noise: Noise, target: Target, position: PyTree) -> Any:
+        distribution = self.distribution(target, position)
+        if type(distribution).__module__.startswith("jaxmc.dist."):
+            # Its parameters say all there is to say, and tracing a sampler takes milliseconds.
+            return distribution, np.frombuffer(type(distribution).__name__.encode(), np.uint8)
+        return self.draw(noise, target, position)
+
+    def check(self, noise: Noise, target: Target, position: PyTree) -> Check | None:
+        distribution = self.distribution(target, position)
+        if not (
+            blockwise.has_density(distribution) and self._is_checkable(noise, target, position)
+        ):
+            return None
+        return conditional_checks.ratio_check(distribution, noise, target, position)
+
+
+@pytree
+class ConditionalDraw(ExactDraw):
+    def value(self, noise: Noise, target: Target, position: PyTree) -> Any:
+        return target.call(self.fn, noise.key(), target.whole(position))
+
+    def user_code(self, noise: Noise, target: Target, position: PyTree) -> Any:
+        return self.draw(noise, target, position)
+
+    def check(self, noise: Noise, target: Target, position: PyTree) -> Check | None:
+        if not self._is_checkable(noise, target, position):
+            return None
+        return conditional_checks.balance_check(self.draw, noise, target, position)

@@ -1,0 +1,174 @@
+"""Gibbs updates over a finite set of values."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from jaxmc.core.chain_map import materialise
+from jaxmc.core.pytrees import PyTree, pytree, select, static
+from jaxmc.dist import Categorical, Distribution
+from jaxmc.kernels import blockwise
+from jaxmc.kernels.base import Check, Info, Kernel, Plan, State
+from jaxmc.kernels.gibbs.conditional import Conditional
+from jaxmc.model.target import Target
+from jaxmc.noise import Noise
+
+# With this few values, reusing the current one's density saves a good share of the work.
+_FEW_VALUES = 4
+_VALUES_AT_ONCE = 256
+
+
+def discrete(values: Any, *, independent: Callable[..., Array] | None = None) -> Kernel:
+    """Draw each site of a block from its conditional over `values`, one site after another.
+
+    That is always right, and evaluates the whole density for every value at every site.
+
+    Args:
+        values: Any finite set of numbers, such as `range(1852, 1963)` or `[-1, 1]`.
+        independent: For sites that are independent given the other blocks, a function of the
+            position that returns an array shaped like the variable: for each site, the terms of
+            the log density that involve it. All sites are then drawn at once, in linear time.
+            The terms are checked against `log_density` before sampling.
+    """
+    array = np.asarray(sorted(values) if isinstance(values, set | frozenset) else values)
+    if array.ndim != 1 or array.size == 0 or array.dtype.kind not in "biuf":
+        raise ValueError(f"discrete takes a list of numbers such as range(3), not {values!r}.")
+    if len(np.unique(array)) < array.size or not np.isfinite(array).all():
+        raise ValueError(f"discrete takes distinct, finite values, but got {values!r}.")
+    if independent is None:
+        return Discrete(tuple(array.tolist()))
+    example = "lambda p: stats.norm.logpdf(y, p['mean'][p['label']])"
+    blockwise.require_function("independent=", independent, example)
+    return IndependentSites(independent, values=tuple(array.tolist()))
+
+
+class _OverValues(Kernel):
+    values: tuple[Any, ...]
+
+    def finite_values(self) -> tuple[Any, ...]:
+        return self.values
+
+    def discrete_types(self, target: Target, position: PyTree) -> list[Any]:
+        return [type(self.values[0])] * len(jax.tree.leaves(position))
+
+    def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
+        return Plan(num_warmup=200, num_draws=500)
+
+
+@pytree
+class Discrete(_OverValues):
+    values: tuple[Any, ...] = static()
+
+    def move(self, noise: Noise, target: Target, state: State) -> tuple[State, Info]:
+        sites, unravel = ravel_pytree(state.position)
+        values = jnp.asarray(self.values, sites.dtype)
+
+        def update(site: Any, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            sites, log_density, saw_nan = carry
+
+            def try_value(sites: Array, value: Array) -> tuple[Array, Array]:
+                sites = lax.dynamic_update_index_in_dim(sites, value, site, 0)
+                return sites, target(unravel(sites))
+
+            # Anything read from the old sites later on would make XLA copy them all.
+            current = materialise(sites[site])
+            sites, options, densities = _try_all(try_value, sites, values, current, log_density)
+            logits = jnp.where(jnp.isnan(densities), -jnp.inf, densities)
+            choice = _gumbel_choice(noise.at(site), logits)
+            drawn = (options[choice], densities[choice])
+            value, log_density = select(logits.max() > -jnp.inf, drawn, (current, log_density))
+            sites = lax.dynamic_update_index_in_dim(sites, value, site, 0)
+            return sites, log_density, saw_nan | jnp.isnan(densities).any()
+
+        start = (sites, state.log_density, jnp.bool_(False))
+        sites, log_density, saw_nan = lax.fori_loop(0, sites.size, update, start)
+        stats = {"acceptance": log_density > -jnp.inf, "nan_proposal": saw_nan}
+        return State(unravel(sites), log_density), Info(stats)
+
+
+def _try_all(
+    try_value: Callable[[Array, Array], tuple[Array, Array]],
+    sites: Array,
+    values: Array,
+    current: Array,
+    log_density: Array,
+) -> tuple[Array, Array, Array]:
+    """The sites, with any value at this one; the values it may take; the log density at each."""
+    if values.size > _FEW_VALUES or values.size == 1:
+        densities = lax.map(lambda v: try_value(sites, v)[1], values, batch_size=_VALUES_AT_ONCE)
+        return sites, values, densities
+    matches = values == current
+    indices = jnp.arange(values.size)
+    options = values[((matches * indices).sum() + indices) % values.size]
+    sites, others = lax.scan(try_value, sites, options[1:])
+    # A start outside the set must be left, whatever its density.
+    staying = jnp.where(matches.any(), log_density, -jnp.inf)
+    return sites, options, jnp.concatenate([staying[None], others])
+
+
+def _gumbel_choice(noise: Noise, logits: Array) -> Array:
+    if logits.size == 2:
+        uniform = noise.uniform()
+        return (logits[1] - logits[0] > jnp.log(uniform / (1 - uniform))).astype(jnp.int32)
+    centred = jnp.where(logits == logits.max(), 0, logits - logits.max())
+    return jnp.argmax(centred - jnp.log(noise.exponential(logits.shape)))
+
+
+class _Choice(Distribution):
+    """A categorical distribution over the values themselves, rather than their indices."""
+
+    def __init__(self, values: Array, logits: Array) -> None:
+        self.values, self.indices = values, Categorical(logits=logits)
+
+    def sample(self, key: Any, sample_shape: Any = ()) -> Array:
+        index = self.indices.sample(key, sample_shape)
+        # An index of -1 marks logits that were NaN, which the kernel rejects and counts.
+        return jnp.where(index < 0, jnp.nan, self.values[index])
+
+    def log_prob(self, value: Array) -> Array:
+        matches = value[..., None] == self.values
+        return jnp.where(matches.any(-1), self.indices.log_prob(matches.argmax(-1)), -jnp.inf)
+
+
+@pytree
+class IndependentSites(_OverValues, Conditional):
+    values: tuple[Any, ...] = static(default=())
+
+    def distribution(self, target: Target, position: PyTree) -> _Choice:
+        (sites, *others), structure = jax.tree.flatten(position)
+        if others:
+            raise ValueError(f"independent= takes one variable, but got {target.label}.")
+
+        def terms_at(value: Any) -> Array:
+            filled = jax.tree.unflatten(structure, [jnp.full(jnp.shape(sites), value)])
+            terms = target.call(self.fn, target.whole(filled))
+            if jnp.shape(terms) != jnp.shape(sites):
+                raise ValueError(
+                    f"independent= must return one term for each site of {target.label}, shape "
+                    f"{jnp.shape(sites)}, but returned shape {jnp.shape(terms)}. Do not sum them."
+                )
+            return terms
+
+        values = jnp.asarray(self.values)
+        if values.size <= _FEW_VALUES:
+            logits = jnp.stack([terms_at(np.asarray(v, values.dtype)) for v in self.values], -1)
+        else:
+            logits = jax.vmap(terms_at, out_axes=-1)(values)
+        return _Choice(values, logits if target.heat is None else target.heat.beta * logits)
+
+    def check(self, noise: Noise, target: Target, position: PyTree) -> Check | None:
+        # The start may lie outside the set, where the terms claim nothing.
+        position = self.draw(noise.fork("start"), target, position)
+        check = super().check(noise, target, position)
+        message = (
+            f"The terms given as independent= for {target.label} differ from log_density by "
+            "{size:.3g}. Either the sites interact, in which case leave independent= out, or a "
+            "term that involves them is missing."
+        )
+        return check and replace(check, message=message)

@@ -1,0 +1,220 @@
+"""Sweeps over blocks of variables, and mixtures of kernels."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxmc.core.pytrees import PyTree, pytree, select, static
+from jaxmc.core.variables import quoted, require_known, variables, with_variables
+from jaxmc.kernels.base import Composite, Info, Kernel, Part, State, require_positive
+from jaxmc.kernels.custom import as_kernel
+from jaxmc.kernels.repeat import Repeat
+from jaxmc.model.target import Target
+from jaxmc.noise import Noise
+from jaxmc.tuning.clock import Clock
+
+
+def gibbs(blocks: Mapping[Any, Any], *, order: str = "systematic") -> Kernel:
+    """One sweep that updates each block given the rest.
+
+    Args:
+        blocks: A kernel for each variable name or tuple of names. Every variable must be in a
+            block. Any kernel can be a block, other sweeps included, and tunes as it does alone.
+        order: "systematic" follows the dict. "random" shuffles the blocks for each sweep, the
+            same way for all chains.
+    """
+    if not (isinstance(blocks, Mapping) and blocks):
+        raise TypeError(
+            f"gibbs takes a dict such as {{'x': kernel, ('a', 'b'): kernel}}, not {blocks!r}."
+        )
+    if order not in ("systematic", "random"):
+        raise ValueError(f"order must be 'systematic' or 'random', not {order!r}.")
+    names = tuple(key if isinstance(key, tuple) else (key,) for key in blocks)
+    if any(not block or len(set(block)) < len(block) for block in names):
+        raise ValueError(f"Each block must name one or more distinct variables, but got {names}.")
+    kernels = tuple(as_kernel(kernel, f"Block {key!r}") for key, kernel in blocks.items())
+    if order == "random" and any(map(_is_collapsed, kernels)):
+        raise ValueError(
+            "A collapsed block is valid only in a fixed order. Use order='systematic'."
+        )
+    if _is_collapsed(kernels[-1]) and not all(map(_is_collapsed, kernels)):
+        raise ValueError(
+            "A collapsed block cannot come last: draws would be stored before the variables that "
+            "it integrates out are redrawn. List it just before their blocks."
+        )
+    return (Gibbs if order == "systematic" else ShuffledGibbs)(kernels, names)
+
+
+def _is_collapsed(kernel: Kernel) -> bool:
+    if isinstance(kernel, Repeat):
+        return _is_collapsed(kernel.kernel)
+    if isinstance(kernel, Mixture):
+        return any(map(_is_collapsed, kernel.kernels))
+    return getattr(kernel, "collapsed", False)
+
+
+def mixture(kernels: Sequence[Any], weights: Sequence[float] | None = None) -> Kernel:
+    """At each step apply one of the kernels, chosen by weight, the same for all chains.
+
+    Each kernel's stats are under its index, with `chosen`; they are zero when it was not.
+    """
+    members = tuple(as_kernel(kernel, "Each member of a mixture") for kernel in kernels)
+    shares = np.ones(len(members)) if weights is None else np.asarray(weights, float)
+    require_positive("weights", shares)
+    if not members or shares.shape != (len(members),):
+        raise ValueError(f"mixture needs one weight for each of {len(members)} kernels: {weights}.")
+    return Mixture(members, ((),) * len(members), tuple((shares / shares.sum()).tolist()))
+
+
+@pytree
+class SweepState(State):
+    """`blocks` holds each block's last state; its cached values are refreshed on entry."""
+
+    blocks: tuple[Any, ...]
+
+
+@pytree
+class Gibbs(Composite):
+    """A block with no names holds every variable."""
+
+    kernels: tuple[Kernel, ...]
+    names: tuple[tuple[str, ...], ...] = static()
+
+    def _member(self, index: int, target: Target, position: PyTree) -> Part:
+        names = self.names[index]
+        return Part(
+            self.kernels[index], *(target.block(names, position) if names else (target, position))
+        )
+
+    def _members(self, target: Target, position: PyTree) -> list[Part]:
+        known = variables(position)
+        covered = [name for block in self.names for name in block]
+        require_known(covered, known, "gibbs")
+        if covered and (left_out := [name for name in known if name not in covered]):
+            raise ValueError(
+                f"No Gibbs block covers {quoted(left_out)}, which would never move. Add a block, "
+                "or pass the value in data= if it is meant to be constant."
+            )
+        return [self._member(index, target, position) for index in range(len(self.kernels))]
+
+    def _labels(self) -> list[str]:
+        return [",".join(map(str, names)) or str(i) for i, names in enumerate(self.names)]
+
+    def _ends_with_density(self, blocks: tuple[Any, ...]) -> bool:
+        return blocks[-1].log_density is not None
+
+    def enter(
+        self, target: Target, position: PyTree, previous: Any = None, log_density: Any = None
+    ) -> SweepState:
+        if previous is None:
+            members = self._members(target, position)
+            blocks = tuple(m.kernel.enter(m.target, m.position, None, log_density) for m in members)
+        else:
+            blocks = previous.blocks
+        if not self._ends_with_density(blocks):
+            return SweepState(position, None, blocks)
+        return SweepState(
+            position, target(position) if log_density is None else log_density, blocks
+        )
+
+    def _update(
+        self, index: int, noise: Noise, target: Target, state: SweepState
+    ) -> tuple[SweepState, Info]:
+        kernel, narrowed, block = self._member(index, target, state.position)
+        entered = kernel.enter(narrowed, block, state.blocks[index], state.log_density)
+        moved, info = kernel.move(noise.fork(index), narrowed, entered)
+        position = (
+            with_variables(state.position, moved.position) if self.names[index] else moved.position
+        )
+        blocks = (*state.blocks[:index], moved, *state.blocks[index + 1 :])
+        return SweepState(position, moved.log_density, blocks), info
+
+    def _report(self, infos: Sequence[Info]) -> Info:
+        stats = {label: info.stats for label, info in zip(self._labels(), infos, strict=True)}
+        return Info(stats, tuple(info.feedback for info in infos))
+
+    def move(self, noise: Noise, target: Target, state: SweepState) -> tuple[SweepState, Info]:
+        infos = []
+        for index in range(len(self.kernels)):
+            state, info = self._update(index, noise, target, state)
+            infos.append(info)
+        return state, self._report(infos)
+
+    def prepare(self, target: Target, position: PyTree, num_chains: int) -> tuple[Self, Any]:
+        members = self._members(target, position)
+        prepared = [m.kernel.prepare(m.target, m.position, num_chains) for m in members]
+        kernels, tunings = zip(*prepared, strict=True)
+        return replace(self, kernels=kernels), tunings if jax.tree.leaves(tunings) else None
+
+    def tune(self, tuning: Any, feedback: Any, clock: Clock) -> tuple[Self, Any]:
+        tuned = [
+            (kernel, None) if memory is None else kernel.tune(memory, report, clock)
+            for kernel, memory, report in zip(self.kernels, tuning, feedback, strict=True)
+        ]
+        kernels, tunings = zip(*tuned, strict=True)
+        return replace(self, kernels=kernels), tunings
+
+
+@pytree
+class ShuffledGibbs(Gibbs):
+    def _ends_with_density(self, blocks: tuple[Any, ...]) -> bool:
+        return all(block.log_density is not None for block in blocks)
+
+    def _visit(
+        self, indices: Any, noise: Noise, target: Target, state: SweepState
+    ) -> tuple[SweepState, list[Info]]:
+        """Update the blocks with these indices in turn. The others report zeros."""
+
+        def branch(index: int) -> Any:
+            def update(state: SweepState, infos: list[Info]) -> tuple[SweepState, list[Info]]:
+                moved, info = self._update(index, noise, target, state)
+                moved = replace(moved, log_density=None) if state.log_density is None else moved
+                return moved, [*infos[:index], info, *infos[index + 1 :]]
+
+            return update
+
+        everyone = range(len(self.kernels))
+        shapes = jax.eval_shape(
+            lambda: [self._update(i, noise, target, state)[1] for i in everyone]
+        )
+        blank = jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
+        branches = [branch(index) for index in everyone]
+
+        def visit(carry: tuple[SweepState, list[Info]], index: Array) -> tuple[Any, None]:
+            return lax.switch(index, branches, *carry), None
+
+        return lax.scan(visit, (state, blank), indices)[0]
+
+    def move(self, noise: Noise, target: Target, state: SweepState) -> tuple[SweepState, Info]:
+        order = jnp.argsort(noise.shared().uniform((len(self.kernels),)))
+        state, infos = self._visit(order, noise, target, state)
+        return state, self._report(infos)
+
+
+@pytree
+class Mixture(ShuffledGibbs):
+    weights: tuple[float, ...] = static()
+
+    def move(self, noise: Noise, target: Target, state: SweepState) -> tuple[SweepState, Info]:
+        choice = (noise.shared().uniform() > np.cumsum(self.weights)[:-1]).sum()
+        state, infos = self._visit(choice[None], noise, target, state)
+        flagged = [
+            Info({**x.stats, "chosen": choice == i}, x.feedback) for i, x in enumerate(infos)
+        ]
+        report = self._report(flagged)
+        return state, Info(report.stats, (choice, report.feedback))
+
+    def tune(self, tuning: Any, feedback: Any, clock: Clock) -> tuple[Self, Any]:
+        choice, feedback = feedback
+        tuned, tunings = super().tune(tuning, feedback, clock)
+
+        def if_chosen(new: tuple[Any, ...], old: tuple[Any, ...]) -> tuple[Any, ...]:
+            return tuple(select(choice[0] == i, new[i], old[i]) for i in range(len(old)))
+
+        kernels = if_chosen(tuned.kernels, self.kernels)
+        return replace(self, kernels=kernels), if_chosen(tunings, tuning)

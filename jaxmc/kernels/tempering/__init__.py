@@ -1,0 +1,1 @@
+"""Parallel tempering, with its reference, jumps between modes and verdict."""

@@ -1,0 +1,101 @@
+"""The easy distribution at the hot end of a tempering ladder."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmc.core.pytrees import Opaque, PyTree, leaf_names, pytree, static
+from jaxmc.core.variables import require_known, variables
+from jaxmc.kernels import blockwise
+from jaxmc.kernels.base import Kernel, discrete_leaves
+from jaxmc.model.coordinates import Chart
+from jaxmc.model.target import Target
+from jaxmc.noise import Noise
+
+# A fitted reference is this many times wider than the chains found the target to be.
+_BROADENING = 8.0
+
+
+@pytree
+class Reference:
+    """Independent across variables: given, uniform over finite values, or fitted.
+
+    The fitted part is a Student t with four degrees of freedom in unconstrained coordinates,
+    whose tails reach modes that a Gaussian of the same width would not.
+    """
+
+    centre: Array
+    scale: Array
+    # For each leaf: a given distribution, a tuple of values, or None where it is fitted.
+    sources: tuple[Any, ...] = static()
+
+    @staticmethod
+    def build(given: Any, kernel: Kernel, target: Target, position: PyTree) -> "Reference":
+        sources: dict[str, Any] = dict.fromkeys(leaf_names(position))
+        for part in kernel.parts(target, position):
+            if (values := part.kernel.finite_values()) is not None:
+                sources |= dict.fromkeys(leaf_names(part.position), values)
+        if isinstance(given, Mapping):
+            require_known(given, sources if variables(position) else (), "reference")
+            sources |= given
+        elif given is not None:
+            sources = dict.fromkeys(sources, given)
+        for name in discrete_leaves(kernel, target, position):
+            if sources[name] is None:
+                raise ValueError(
+                    f"No reference can be fitted for the discrete variable {name!r}. Pass one, as "
+                    f"in reference={{{name!r}: jaxmc.dist.Poisson(20.0)}}."
+                )
+        held = tuple(source is not None for source in sources.values())
+        chart = Chart(target, position, held)
+        scale = jnp.full(chart.dimension, _BROADENING)
+        return Reference(jnp.zeros(chart.dimension), scale, tuple(sources.values()))
+
+    def chart(self, target: Target, position: PyTree) -> Chart:
+        return Chart(target, position, tuple(source is not None for source in self.sources))
+
+    def log_density(self, target: Target, position: PyTree) -> Array:
+        chart = self.chart(target.replace(is_bare=False), position)
+        coordinates = chart.coordinates(position)
+        squares = ((coordinates - self.centre) / self.scale) ** 2
+        total = (jnp.log(12 / self.scale) - 2.5 * jnp.log(4 + squares)).sum()
+        total = total - chart.position(coordinates)[1]
+        for source, leaf in zip(self.sources, jax.tree.leaves(position), strict=True):
+            if isinstance(source, Opaque):
+                total = total + blockwise.log_prob(source.value, leaf)
+            elif source is not None:
+                total = total - leaf.size * math.log(len(source))
+        return total
+
+    def draw(self, noise: Noise, target: Target, like: PyTree) -> PyTree:
+        leaves, structure = jax.tree.flatten(like)
+        for index, (name, source) in enumerate(zip(leaf_names(like), self.sources, strict=True)):
+            if source is not None:
+                value = _draw_leaf(source, noise.fork(index), name, leaves[index].shape)
+                leaves[index] = value.astype(leaves[index].dtype)
+        half_chi_square = noise.exponential((2, self.centre.size)).sum(0)
+        student = noise.normal(self.centre.shape) * jnp.sqrt(2 / half_chi_square)
+        chart = self.chart(target, jax.tree.unflatten(structure, leaves))
+        return chart.position(self.centre + self.scale * student)[0]
+
+    def fit(self, coordinates: Array) -> "Reference":
+        """Centred on the chains' coordinates, which have the chain axis last."""
+        spread = _BROADENING * coordinates.std(-1)
+        scale = jnp.where((spread > 0) & (spread < jnp.inf), spread, self.scale)
+        return replace(self, centre=coordinates.mean(-1), scale=scale)
+
+
+def _draw_leaf(source: Any, noise: Noise, name: str, shape: tuple[int, ...]) -> Array:
+    if not isinstance(source, Opaque):
+        return jnp.asarray(source)[noise.integers(len(source), shape)]
+    own = jax.eval_shape(lambda: blockwise.draw(source.value, noise)).shape
+    copies = shape[: len(shape) - len(own)]
+    if copies + own != shape:
+        raise ValueError(f"The reference for {name!r} has shape {own}, but its start has {shape}.")
+    draws = jax.vmap(lambda i: blockwise.draw(source.value, noise.at(i)))
+    return draws(jnp.arange(math.prod(copies))).reshape(shape)

@@ -1,0 +1,1 @@
+"""What is sampled: data, constraints, the target, its coordinates and its starts."""

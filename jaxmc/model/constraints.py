@@ -1,0 +1,412 @@
+"""Supports of variables, each with a smooth map from unconstrained numbers.
+
+Vector and matrix constraints act on the last axes, so leading axes hold several of them.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmc.core.pytrees import is_traced, namespace, pytree, static
+
+# Sums and symmetries that should be exact are allowed this much rounding.
+_TOLERANCE = 1e-4
+# The sd of a sphere's log radius. A wider shell makes a funnel of a concentrated direction.
+_WIDEST_SHELL = 0.25
+
+
+class Constraint:
+    """The set that a variable lives in."""
+
+    #: How many trailing axes make up one value.
+    rank = 0
+    #: False if the unconstrained numbers hold more than the value does, as a radius beside an angle.
+    is_bijective = True
+
+    def constrain(self, free: Array) -> tuple[Array, Array]:
+        """The value for unconstrained numbers, and the log determinant of that map."""
+        raise NotImplementedError
+
+    def unconstrain(self, value: Array) -> Array:
+        """The inverse of `constrain`."""
+        raise NotImplementedError
+
+    def contains(self, value: Array) -> Any:
+        """Whether all of `value` is inside the set."""
+        raise NotImplementedError
+
+    def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of the unconstrained numbers for a value of this shape."""
+        return shape
+
+    def carry_over(self, free: Array, earlier: Array) -> Array:
+        """`free` with whatever the value does not determine taken from `earlier`."""
+        return free
+
+    def nearest_bound(self, value: Array) -> Array | None:
+        """For each element, the bound that rounding could take it onto; None if there is none."""
+        return None
+
+
+@pytree
+class Real(Constraint):
+    def constrain(self, free: Array) -> tuple[Array, Array]:
+        return free, jnp.zeros((), free.dtype)
+
+    def unconstrain(self, value: Array) -> Array:
+        return value
+
+    def contains(self, value: Array) -> Any:
+        return True
+
+    def __repr__(self) -> str:
+        return "real"
+
+
+@pytree
+class Positive(Constraint):
+    def constrain(self, free: Array) -> tuple[Array, Array]:
+        return jnp.exp(free), free.sum()
+
+    def unconstrain(self, value: Array) -> Array:
+        return jnp.log(value)
+
+    def contains(self, value: Array) -> Any:
+        return ((value > 0) & (value < np.inf)).all()
+
+    def nearest_bound(self, value: Array) -> Array:
+        return 0 * value
+
+    def __repr__(self) -> str:
+        return "positive"
+
+
+@pytree
+class Interval(Constraint):
+    low: Any
+    high: Any
+
+    def _ends(self) -> tuple[Array, Array, Array, Array]:
+        """Whether each end is finite, and stand-ins for those that are not."""
+        has_low, has_high = jnp.isfinite(self.low), jnp.isfinite(self.high)
+        return has_low, has_high, jnp.where(has_low, self.low, 0), jnp.where(has_high, self.high, 0)
+
+    def constrain(self, free: Array) -> tuple[Array, Array]:
+        has_low, has_high, low, high = self._ends()
+        both, one = has_low & has_high, has_low ^ has_high
+        width = jnp.where(both, high - low, 1)
+        # Measured from the nearer end, so that values close to either keep their precision.
+        towards_low = jnp.where(free < 0, free, -free)
+        growth = jnp.exp(jnp.where(one, free, towards_low))
+        margin = width * growth / (1 + growth)
+        between = jnp.where(free < 0, low + margin, high - margin)
+        beyond = jnp.where(has_low, low + growth, high - growth)
+        log_slope = jnp.log(width) + towards_low - 2 * jnp.log1p(growth)
+        value = jnp.where(both, between, jnp.where(one, beyond, free))
+        log_jacobian = jnp.where(both, log_slope, jnp.where(one, free, 0)).sum()
+        return value.astype(free.dtype), log_jacobian.astype(free.dtype)
+
+    def unconstrain(self, value: Array) -> Array:
+        has_low, has_high, low, high = self._ends()
+        above = jnp.log(jnp.where(has_low, value - low, 1))
+        below = jnp.log(jnp.where(has_high, high - value, 1))
+        free = jnp.where(has_low, above - below, jnp.where(has_high, below, value))
+        return free.astype(value.dtype)
+
+    def contains(self, value: Array) -> Any:
+        return ((value > self.low) & (value < self.high)).all()
+
+    def nearest_bound(self, value: Array) -> Array:
+        is_lower = value - self.low < self.high - value
+        return namespace((self, value)).where(is_lower, self.low, self.high).astype(value.dtype)
+
+    def __repr__(self) -> str:
+        return f"interval({self.low}, {self.high})"
+
+
+@pytree
+class SumToZero(Constraint):
+    """The map is orthonormal, so it treats every element alike and has no Jacobian."""
+
+    rank = 1
+
+    def constrain(self, free: Array) -> tuple[Array, Array]:
+        root = math.sqrt(free.shape[-1] + 1)
+        last = -free.sum(-1, keepdims=True) / root
+        return jnp.concatenate([free + last / (root + 1), last], -1), jnp.zeros((), free.dtype)
+
+    def unconstrain(self, value: Array) -> Array:
+        centred = value - value.mean(-1, keepdims=True)
+        return centred[..., :-1] - centred[..., -1:] / (math.sqrt(value.shape[-1]) + 1)
+
+    def contains(self, value: Array) -> Any:
+        return (abs(value.sum(-1)) <= _TOLERANCE * abs(value).sum(-1)).all()
+
+    def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:-1], shape[-1] - 1)
+
+    def __repr__(self) -> str:
+        return "sum_to_zero"
+
+
+@pytree
+class Simplex(Constraint):
+    """The softmax of logits that sum to zero."""
+
+    rank = 1
+
+    def constrain(self, free: Array) -> tuple[Array, Array]:
+        logs = jax.nn.log_softmax(sum_to_zero.constrain(free)[0])
+        return jnp.exp(logs), (logs.sum(-1) + math.log(logs.shape[-1]) / 2).sum()
+
+    def unconstrain(self, value: Array) -> Array:
+        return sum_to_zero.unconstrain(jnp.log(value))
+
+    def nearest_bound(self, value: Array) -> Array:
+        return 0 * value
+
+    def contains(self, value: Array) -> Any:
+        return (value > 0).all() & (abs(value.sum(-1) - 1) < _TOLERANCE).all()
+
+    def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return sum_to_zero.free_shape(shape)
+
+    def __repr__(self) -> str:
+        return "simplex"
+
+
+@pytree
+class UnitVector(Constraint):
+    """The direction of a free vector. The density is taken over the sphere's surface.
+
+    No smooth one-to-one map covers a sphere, so the vector's length is sampled too. It has a
+    log-normal density of its own and is independent of everything else.
+    """
+
+    rank = 1
+    is_bijective = False
+
+    def constrain(self, free: Array) -> tuple[Array, Array]:
+        size, radius = free.shape[-1], _length(free)
+        # That of a Gaussian vector's length, which makes a uniform direction look Gaussian.
+        spread = min((2 * size) ** -0.5, _WIDEST_SHELL)
+        log_prior = jax.scipy.stats.norm.logpdf(jnp.log(radius), 0, spread)
+        return free / radius, (log_prior - size * jnp.log(radius)).sum()
+
+    def unconstrain(self, value: Array) -> Array:
+        return value / _length(value)
+
+    def carry_over(self, free: Array, earlier: Array) -> Array:
+        return free * _length(earlier)
+
+    def contains(self, value: Array) -> Any:
+        return (abs(_length(value) - 1) < _TOLERANCE).all()
+
+    def __repr__(self) -> str:
+        return "unit_vector"
+
+
+def _length(vector: Array) -> Array:
+    return (vector**2).sum(-1, keepdims=True) ** 0.5
+
+
+@pytree
+class Circular(Constraint):
+    """The angle of a unit vector in the plane."""
+
+    low: float = static()
+    high: float = static()
+    is_bijective = False
+
+    @property
+    def radian(self) -> float:
+        """One radian in the variable's own units."""
+        return (self.high - self.low) / (2 * math.pi)
+
+    def constrain(self, free: Array) -> tuple[Array, Array]:
+        angle = jnp.arctan2(free[..., 1], free[..., 0]) + math.pi
+        log_jacobian = unit_vector.constrain(free)[1] + angle.size * math.log(self.radian)
+        return jnp.clip(self.low + self.radian * angle, self.low, self.high), log_jacobian
+
+    def unconstrain(self, value: Array) -> Array:
+        angle = (value - self.low) / self.radian - math.pi
+        return jnp.stack([jnp.cos(angle), jnp.sin(angle)], -1)
+
+    def carry_over(self, free: Array, earlier: Array) -> Array:
+        return unit_vector.carry_over(free, earlier)
+
+    def contains(self, value: Array) -> Any:
+        return ((value >= self.low) & (value <= self.high)).all()
+
+    def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape, 2)
+
+    def __repr__(self) -> str:
+        return f"circular({self.low}, {self.high})"
+
+
+@pytree
+class Ordered(Constraint):
+    first: Constraint
+    rank = 1
+
+    def constrain(self, free: Array) -> tuple[Array, Array]:
+        start, log_jacobian = self.first.constrain(free[..., :1])
+        steps = jnp.concatenate([start, jnp.exp(free[..., 1:])], -1)
+        return steps.cumsum(-1), log_jacobian + free[..., 1:].sum()
+
+    def unconstrain(self, value: Array) -> Array:
+        start = self.first.unconstrain(value[..., :1])
+        return jnp.concatenate([start, jnp.log(jnp.diff(value))], -1)
+
+    def contains(self, value: Array) -> Any:
+        return self.first.contains(value) & (value[..., 1:] > value[..., :-1]).all()
+
+    def nearest_bound(self, value: Array) -> Array:
+        first = self.first.nearest_bound(value[..., :1])
+        first = value[..., :1] - np.inf if first is None else first
+        return namespace(value).concatenate([first, value[..., :-1]], -1)
+
+    def __repr__(self) -> str:
+        return "positive_ordered" if isinstance(self.first, Positive) else "ordered"
+
+
+def _fill_triangle(entries: Array, offset: int) -> Array:
+    """A lower triangular matrix from its entries on and below diagonal `offset`, row by row."""
+    size = (math.isqrt(8 * entries.shape[-1] + 1) - 1) // 2 - offset
+    rows, columns = np.tril_indices(size, offset)
+    matrix = jnp.zeros((*entries.shape[:-1], size, size), entries.dtype)
+    return matrix.at[..., rows, columns].set(entries)
+
+
+def _triangle(matrix: Array, offset: int) -> Array:
+    return matrix[(..., *np.tril_indices(matrix.shape[-1], offset))]
+
+
+def _diagonal(matrix: Array) -> Array:
+    return jnp.diagonal(matrix, axis1=-2, axis2=-1)
+
+
+@pytree
+class CorrelationCholesky(Constraint):
+    """The density is taken over the entries below the diagonal, as the LKJ density is."""
+
+    rank = 2
+
+    def constrain(self, free: Array) -> tuple[Array, Array]:
+        # Row i is the unit vector along (sinh of its i free numbers, 1). Without the sinh, the
+        # free numbers would have polynomial tails.
+        rows = _fill_triangle(jnp.sinh(free), -1)
+        size = rows.shape[-1]
+        squared_norms = 1 + (rows**2).sum(-1)
+        value = (rows + jnp.eye(size, dtype=free.dtype)) / jnp.sqrt(squared_norms)[..., None]
+        powers = (jnp.arange(size, dtype=free.dtype) + 2) / 2
+        return value, jnp.log(jnp.cosh(free)).sum() - (powers * jnp.log(squared_norms)).sum()
+
+    def unconstrain(self, value: Array) -> Array:
+        return jnp.arcsinh(_triangle(value / _diagonal(value)[..., None], -1))
+
+    def contains(self, value: Array) -> Any:
+        unit_rows = (abs((value**2).sum(-1) - 1) < _TOLERANCE).all()
+        return unit_rows & (_diagonal(value) > 0).all() & (jnp.triu(value, 1) == 0).all()
+
+    def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:-2], shape[-1] * (shape[-1] - 1) // 2)
+
+    def __repr__(self) -> str:
+        return "correlation_cholesky"
+
+
+@pytree
+class PositiveDefinite(Constraint):
+    """The density is taken over the lower triangle, as the Wishart density is."""
+
+    rank = 2
+
+    def constrain(self, free: Array) -> tuple[Array, Array]:
+        # Each row of the Cholesky factor is relative to its diagonal, so units do not matter.
+        entries = _fill_triangle(free, 0)
+        size, log_diagonal = entries.shape[-1], _diagonal(entries)
+        unit = jnp.tril(entries, -1) + jnp.eye(size, dtype=free.dtype)
+        factor = jnp.exp(log_diagonal)[..., None] * unit
+        return factor @ factor.mT, (math.log(2) + (size + 1) * log_diagonal).sum()
+
+    def unconstrain(self, value: Array) -> Array:
+        factor = jnp.linalg.cholesky(value)
+        diagonal = _diagonal(factor)[..., None]
+        on_diagonal = np.eye(value.shape[-1], dtype=bool)
+        return _triangle(jnp.where(on_diagonal, jnp.log(diagonal), factor / diagonal), 0)
+
+    def contains(self, value: Array) -> Any:
+        scale = jnp.sqrt(_diagonal(value))
+        slack = _TOLERANCE * scale[..., None] * scale[..., None, :]
+        is_symmetric = (abs(value - value.mT) <= slack).all()
+        return is_symmetric & (_diagonal(jnp.linalg.cholesky(value)) > 0).all()
+
+    def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:-2], shape[-1] * (shape[-1] + 1) // 2)
+
+    def __repr__(self) -> str:
+        return "positive_definite"
+
+
+@pytree
+class Integers(Constraint):
+    low: float = static()
+    high: float = static()
+
+    def contains(self, value: Array) -> Any:
+        return ((value >= self.low) & (value <= self.high) & (value == jnp.round(value))).all()
+
+    def __repr__(self) -> str:
+        return f"integers({self.low}, {self.high})"
+
+
+real = Real()
+positive = Positive()
+sum_to_zero = SumToZero()
+simplex = Simplex()
+unit_vector = UnitVector()
+ordered = Ordered(real)
+positive_ordered = Ordered(positive)
+correlation_cholesky = CorrelationCholesky()
+positive_definite = PositiveDefinite()
+
+
+def interval(low: Any, high: Any) -> Constraint:
+    """Values strictly between `low` and `high`. Either may be an array, infinite or None."""
+    ends = (-np.inf if low is None else low, np.inf if high is None else high)
+    if any(callable(end) for end in ends):
+        raise TypeError(
+            "The ends of an interval must be numbers. For a bound that depends on another "
+            "variable, return -inf from log_density outside it, or sample a fraction of the bound."
+        )
+    if is_traced(ends):
+        return Interval(*(jnp.asarray(end, float) for end in ends))
+    low, high = (np.asarray(end, float) for end in ends)
+    if not (low < high).all():
+        raise ValueError(f"interval needs low < high, but got low = {low} and high = {high}.")
+    return Interval(low, high)
+
+
+def circular(low: float = -math.pi, high: float = math.pi) -> Constraint:
+    """An angle, a time of day or any other value for which `low` and `high` are one point."""
+    if np.ndim(low) or np.ndim(high) or not -math.inf < low < high < math.inf:
+        raise ValueError(
+            f"circular needs two finite numbers with low < high, not {low} and {high}."
+        )
+    return Circular(float(low), float(high))
+
+
+def integers(low: float | None, high: float | None) -> Constraint:
+    """Whole numbers from `low` to `high`, both included. Either may be infinite or None."""
+    if any(end is not None and np.ndim(end) for end in (low, high)):
+        raise ValueError("integers takes one low and one high. Give each range its own variable.")
+    low, high = -math.inf if low is None else float(low), math.inf if high is None else float(high)
+    if not (low <= high and all(math.isinf(end) or end.is_integer() for end in (low, high))):
+        raise ValueError(f"integers needs whole numbers with low <= high, not {low} and {high}.")
+    return Integers(*(end if math.isinf(end) else int(end) for end in (low, high)))

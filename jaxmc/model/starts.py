@@ -1,0 +1,213 @@
+"""Where the chains begin."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxmc.core.pytrees import (
+    PyTree,
+    all_finite,
+    leaf_names,
+    namespace,
+    pytree,
+    select,
+    static,
+    take,
+)
+from jaxmc.core.variables import describe, variables
+from jaxmc.model.coordinates import Chart
+from jaxmc.model.data import as_position, missing_values
+from jaxmc.model.target import Target
+from jaxmc.noise import Noise
+
+#: Consecutive chains that start close together, so that a memory of the start can be detected.
+SUPERCHAIN = 4
+_ATTEMPTS = 100
+
+
+def per_chain(positions: PyTree) -> "PerChain":
+    """Exact starts: a position whose leaves are led by a chain axis, which sets the chain count."""
+    if isinstance(positions, list) and positions and not hasattr(positions[0], "__float__"):
+        listed = [as_position(position) for position in positions]
+        outlines = [jax.tree.map(np.shape, position) for position in listed]
+        if odd := [outline for outline in outlines if outline != outlines[0]]:
+            raise ValueError(
+                f"per_chain needs starts of one shape, but got {outlines[0]} and {odd[0]}."
+            )
+        positions = jax.tree.map(lambda *leaves: namespace(leaves).stack(leaves), *listed)
+    elif isinstance(positions, list) and positions:
+        positions = namespace(positions).asarray(positions)
+    positions = as_position(positions)
+    shapes = dict(
+        zip(leaf_names(positions), map(np.shape, jax.tree.leaves(positions)), strict=True)
+    )
+    if len({shape[:1] for shape in shapes.values()} - {(), (0,)}) != 1 or () in shapes.values():
+        raise ValueError(
+            f"per_chain needs every variable to be led by the same chain axis, but got {shapes}."
+        )
+    return PerChain(positions)
+
+
+class Start:
+    def example(self, target: Target) -> PyTree:
+        """One position, for its shapes and types."""
+        raise NotImplementedError
+
+    def typed(self, like: PyTree) -> "Start":
+        """The start with the types of `like`."""
+        raise NotImplementedError
+
+    def find(
+        self, noise: Noise, target: Target, discrete: tuple[bool, ...]
+    ) -> tuple[PyTree, Array]:
+        """One chain's start and its log density, which is not finite if no valid one was found."""
+        raise NotImplementedError
+
+
+def _astype(tree: PyTree, like: PyTree) -> PyTree:
+    return jax.tree.map(lambda x, y: namespace(x).asarray(x).astype(y.dtype), tree, like)
+
+
+def _log_density(target: Target, position: PyTree) -> Array:
+    if target.function is not None:
+        return target(position)
+    return jnp.where(all_finite(position) & target.contains(position), 0.0, -jnp.inf)
+
+
+@pytree
+class PerChain(Start):
+    positions: PyTree
+
+    @property
+    def num_chains(self) -> int:
+        return len(jax.tree.leaves(self.positions)[0])
+
+    def example(self, target: Target) -> PyTree:
+        return take(self.positions, 0)
+
+    def typed(self, like: PyTree) -> "PerChain":
+        return PerChain(_astype(self.positions, like))
+
+    def find(
+        self, noise: Noise, target: Target, discrete: tuple[bool, ...]
+    ) -> tuple[PyTree, Array]:
+        position = take(jax.tree.map(jnp.asarray, self.positions), noise.lane)
+        return position, _log_density(target, position)
+
+
+@pytree
+class Drawn(Start):
+    fn: Callable[..., PyTree] = static()
+    like: PyTree = None
+
+    def draw(self, noise: Noise, target: Target) -> PyTree:
+        return jax.tree.map(jnp.asarray, as_position(target.call(self.fn, noise.key())))
+
+    def example(self, target: Target) -> PyTree:
+        shapes = jax.eval_shape(lambda: self.draw(Noise.placeholder(), target))
+        return jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), shapes)
+
+    def typed(self, like: PyTree) -> "Drawn":
+        return Drawn(self.fn, like)
+
+    def find(
+        self, noise: Noise, target: Target, discrete: tuple[bool, ...]
+    ) -> tuple[PyTree, Array]:
+        def redraw(carry: tuple[Array, PyTree, Array]) -> tuple[Array, PyTree, Array]:
+            position = _astype(self.draw(noise.at(carry[0]), target), self.like)
+            return carry[0] + 1, position, _log_density(target, position)
+
+        def is_invalid(carry: tuple[Array, PyTree, Array]) -> Array:
+            return ~(carry[2] > -jnp.inf) & (carry[0] < _ATTEMPTS)
+
+        start = (jnp.int32(0), self.like, jnp.full((), jnp.nan))
+        return lax.while_loop(is_invalid, redraw, start)[1:]
+
+
+@pytree
+class Around(Start):
+    """Scatter around one position, ever closer until the density is not much below its own."""
+
+    position: PyTree
+
+    def example(self, target: Target) -> PyTree:
+        return self.position
+
+    def typed(self, like: PyTree) -> "Around":
+        return Around(_astype(self.position, like))
+
+    def find(
+        self, noise: Noise, target: Target, discrete: tuple[bool, ...]
+    ) -> tuple[PyTree, Array]:
+        chart = Chart(target, self.position, discrete)
+        centre = chart.coordinates(self.position)
+        # A start on the edge of its constraint, such as a scale of zero, moves to the middle.
+        centre = jnp.where(jnp.isinf(centre) & all_finite(self.position), 0, centre)
+        if target.function is None:
+            position = chart.position(centre)[0]
+            return position, _log_density(target, position)
+        lanes = jnp.stack([noise.lane // SUPERCHAIN * SUPERCHAIN, noise.lane])
+        allowed_drop = 20 + 5 * chart.dimension
+
+        def attempt(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            index, _, at_centre, _ = carry
+            draw = lambda lane, i: noise.at(2 * index + i).on_lane(lane).normal(centre.shape)  # noqa: E731
+            common, own = jax.vmap(draw)(lanes, jnp.arange(2))
+            # Attempt 0 is the centre. If that is invalid it may be an undeclared edge, so look
+            # just beside it; looking further would hide a mistake.
+            radius = jnp.where(at_centre > -jnp.inf, 0.5 ** (index - 1.0), 1e-3) * (index > 0)
+            coordinates = centre + radius * jnp.maximum(0.1 * abs(centre), 1) * (common + 0.1 * own)
+            position = chart.position(coordinates)[0]
+            log_density = target(position)
+            return index + 1, position, jnp.where(index == 0, log_density, at_centre), log_density
+
+        def is_unfit(carry: tuple[Any, ...]) -> Array:
+            index, _, at_centre, log_density = carry
+            lowest = jnp.where(at_centre > -jnp.inf, at_centre - allowed_drop, -jnp.inf)
+            is_fit = (index > 1) & (log_density >= lowest) & jnp.isfinite(log_density)
+            return ~is_fit & (index < _ATTEMPTS) & (at_centre != jnp.inf)
+
+        zero = jnp.zeros(())
+        start = (jnp.int32(0), self.position, zero, zero)
+        _, position, at_centre, log_density = lax.while_loop(is_unfit, attempt, start)
+        found = jnp.isfinite(log_density)
+        fallback = (self.position, jnp.where(target.contains(self.position), at_centre, -jnp.inf))
+        return select(found, (position, log_density), fallback)
+
+
+def as_start(init: Any) -> Start:
+    if isinstance(init, Start):
+        return init
+    # A callable that holds arrays, such as an Equinox module, is a position.
+    if callable(init) and (jax.tree_util.all_leaves([init]) or not jax.tree.leaves(init)):
+        return Drawn(init)
+    return Around(as_position(init))
+
+
+def bad_start(target: Target, positions: PyTree, log_densities: np.ndarray) -> ValueError | None:
+    """The error for the first chain whose start is invalid, if there is one."""
+    bad = np.flatnonzero(~np.isfinite(log_densities))
+    if not bad.size:
+        return None
+    chain, position = bad[0], take(positions, (..., bad[0]))
+    where = f"the start of chain {chain} ({describe(position)})"
+    names, leaves = leaf_names(position), jax.tree.leaves(position)
+    for name, leaf, constraint in zip(names, leaves, target.constraints_of(position), strict=True):
+        if not (np.isfinite(leaf).all() and constraint.contains(jnp.asarray(leaf))):
+            return ValueError(
+                f"{name} must be {constraint!r}, but is not at {where}. Start it inside."
+            )
+    mend = "Start where the density is finite, and declare any limits in constraints=."
+    pairs = zip(names, leaves, strict=True)
+    if missing := missing_values(target.data):
+        mend = f"{'; '.join(missing)}. Drop or fill the missing values."
+    elif log_densities[chain] == np.inf:
+        mend = "A density cannot be infinite: look for a zero scale or a sign error."
+    elif suspect := next((n for n, x in pairs if x.dtype.kind == "f" and (x <= 0).any()), None):
+        declared = f'{{"{suspect}": jaxmc.positive}}' if variables(position) else "jaxmc.positive"
+        mend = f"If {suspect} must be positive, pass constraints={declared} and start it above 0."
+    return ValueError(f"log_density is {log_densities[chain]} at {where}. {mend}")

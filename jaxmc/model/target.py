@@ -1,0 +1,196 @@
+"""What is sampled: a log density with its data and constraints, seen from one block."""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmc.core.pytrees import Opaque, PyTree, default_float, leaf_names, pytree
+from jaxmc.core.variables import quoted, require_known, variables, with_variables
+from jaxmc.model.constraints import Constraint, real
+from jaxmc.model.data import clean_data, unwrap
+
+# Tuners regress a block on the other variables when there are at most this many numbers in them.
+_MOST_CONTEXT = 24
+
+
+@pytree
+class Heat:
+    """Flattens a density `p` to `p ** beta * reference ** (1 - beta)`."""
+
+    beta: Array
+    reference: Any
+
+    def blend(self, log_density: Array, log_reference: Array) -> Array:
+        hot = jnp.where(self.beta < 1, (1 - self.beta) * log_reference, 0)
+        return hot + jnp.where(self.beta > 0, self.beta * log_density, 0)
+
+
+@jax.tree_util.register_pytree_node_class
+class Target:
+    """A log density with its data and constraints: what a kernel's `init` and `step` receive.
+
+    `target(position)` and `target.log_density(position)` give the log density as a scalar, with
+    the data passed in and -inf outside the constraints. Inside a Gibbs sweep the position is the
+    block's alone and the other variables are held at their current values.
+    """
+
+    def __init__(
+        self, log_density: Callable[..., Any] | None, data: PyTree = None, constraints: Any = None
+    ) -> None:
+        if not (log_density is None or callable(log_density)):
+            raise TypeError(f"log_density must be a function of the position, not {log_density!r}.")
+        self.function = log_density
+        self.data = clean_data(data)
+        self.constraints = constraints
+        self.names: tuple[str, ...] = ()
+        self.is_bare = False
+        self.given: PyTree = None
+        self.heat: Heat | None = None
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        fixed = (Opaque(self.function), self.names, self.is_bare)
+        return (self.data, self.constraints, self.given, self.heat), fixed
+
+    @classmethod
+    def tree_unflatten(cls, fixed: tuple[Any, ...], leaves: tuple[Any, ...]) -> "Target":
+        target = object.__new__(cls)
+        target.function, target.names, target.is_bare = fixed[0].value, *fixed[1:]
+        target.data, target.constraints, target.given, target.heat = leaves
+        return target
+
+    def replace(self, **changes: Any) -> "Target":
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
+
+    def call(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """Call one of the user's functions, with the data last if there is any."""
+        if self.data is None or not (fn is self.function or _takes(fn, len(args) + 1)):
+            return fn(*args)
+        return fn(*args, unwrap(self.data))
+
+    def log_density(self, position: PyTree) -> Array:
+        return jnp.where(self.contains(position), self.unchecked(position), -jnp.inf)
+
+    __call__ = log_density
+
+    def unchecked(self, position: PyTree) -> Array:
+        """The log density of a position that is known to meet the constraints."""
+        if self.function is None:
+            raise ValueError(
+                f"The kernel for {self.label} needs a log density, but log_density is None. "
+                "It can be left out only when every block is a conditional."
+            )
+        whole = self.whole(position)
+        value = _as_scalar(self.call(self.function, whole))
+        if self.heat is None:
+            return value
+        return self.heat.blend(value, self.heat.reference.log_density(self, whole))
+
+    def contains(self, position: PyTree) -> Any:
+        """Whether a position meets the constraints."""
+        pairs = zip(self.constraints_of(position), jax.tree.leaves(position), strict=True)
+        inside = True
+        for constraint, leaf in pairs:
+            inside = inside & constraint.contains(leaf)
+        return inside
+
+    def constraints_of(self, position: PyTree) -> list[Constraint]:
+        """The constraint on each leaf."""
+        named = {self.names[0]: position} if self.is_bare else position
+        return [_look_up(self.constraints, path) for path, _ in jax.tree.leaves_with_path(named)]
+
+    def whole(self, position: PyTree) -> PyTree:
+        """Every variable, given this block's."""
+        if self.given is None:
+            return position
+        return with_variables(self.given, {self.names[0]: position} if self.is_bare else position)
+
+    def block(self, names: tuple[str, ...], position: PyTree) -> tuple["Target", dict[str, Any]]:
+        """The target and position for some variables, with the rest held where they are."""
+        current = variables(position)
+        narrowed = self.replace(names=names, given=self.whole(position))
+        return narrowed, {name: current[name] for name in names}
+
+    @property
+    def label(self) -> str:
+        """How messages refer to this block."""
+        return f"block {quoted(self.names)}" if self.names else "the position"
+
+    def context(self) -> Array:
+        """The variables outside this block as one vector; empty if there are none or too many."""
+        others = [value for name, value in variables(self.given).items() if name not in self.names]
+        leaves = [jnp.ravel(leaf).astype(default_float()) for leaf in jax.tree.leaves(others)]
+        small = [leaf for leaf in leaves if leaf.size <= _MOST_CONTEXT]
+        return jnp.concatenate([jnp.zeros(0), *small])[:_MOST_CONTEXT]
+
+    def validate(self, position: PyTree) -> None:
+        """Raise an error if the constraints do not fit the position."""
+        _validate_tree(self.constraints, position)
+        leaves, constraints = jax.tree.leaves(position), self.constraints_of(position)
+        for name, leaf, constraint in zip(leaf_names(position), leaves, constraints, strict=True):
+            shape = jnp.shape(leaf)
+            ends = [jnp.shape(end) for end in jax.tree.leaves(constraint)]
+            tails = (zip(end[::-1], shape[::-1], strict=False) for end in ends)
+            fits = all(size in (1, wanted) for tail in tails for size, wanted in tail)
+            if not fits or any(len(end) > len(shape) for end in ends):
+                raise ValueError(f"{name} has shape {shape}, which its bounds {ends} do not fit.")
+            is_square = constraint.rank < 2 or shape[-1:] == shape[-2:-1]
+            if len(shape) < constraint.rank or not is_square:
+                kind = ("", "vector", "square matrix")[constraint.rank]
+                raise ValueError(
+                    f"{name} is {constraint!r}, so its start must be a {kind}, not shape {shape}."
+                )
+
+
+def _takes(fn: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(fn).bind(*[None] * count)
+    except TypeError:
+        return False
+    return True
+
+
+def _as_scalar(value: Any) -> Array:
+    if not (isinstance(value, int | float) or hasattr(value, "shape")):
+        raise TypeError(f"log_density must return one number, but it returned {value!r}.")
+    if math.prod(jnp.shape(value)) != 1:
+        raise ValueError(
+            f"log_density must return one number, but it returned shape {value.shape}. "
+            "If these are the terms of independent observations, add them up with .sum()."
+        )
+    return jnp.asarray(value, default_float()).reshape(())
+
+
+def _look_up(constraints: Any, path: tuple[Any, ...]) -> Constraint:
+    if constraints is None or isinstance(constraints, Constraint):
+        return constraints or real
+    (step,) = [getattr(path[0], kind) for kind in ("key", "name", "idx") if hasattr(path[0], kind)]
+    entries = constraints if isinstance(constraints, Mapping) else dict(enumerate(constraints))
+    return _look_up(entries.get(step), path[1:])
+
+
+def _validate_tree(constraints: Any, position: PyTree) -> None:
+    if constraints is None or isinstance(constraints, Constraint):
+        return
+    if isinstance(constraints, Mapping):
+        named = variables(position)
+        require_known(constraints, named, "constraints")
+        pairs = [(entry, named[name]) for name, entry in constraints.items()]
+    elif all(isinstance(tree, tuple | list) for tree in (constraints, position)):
+        if len(constraints) != len(position):
+            raise ValueError(f"Got {len(constraints)} constraints for {len(position)} variables.")
+        pairs = list(zip(constraints, position, strict=True))
+    else:
+        raise TypeError(
+            f"{constraints!r} is not a constraint. Use one of jaxmc's, such as jaxmc.positive or "
+            "jaxmc.interval(0, 1), or a dict of them by variable name."
+        )
+    for entry, value in pairs:
+        _validate_tree(entry, value)

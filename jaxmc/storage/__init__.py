@@ -1,0 +1,1 @@
+"""Where draws go: memory, disk and ArviZ."""
