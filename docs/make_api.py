@@ -8,9 +8,16 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxmc.constraints import Constraint
+from jaxmc.model.constraints import Constraint
 
-MODULES = ("jaxmc", "jaxmc.dist", "jaxmc.diagnostics", "jaxmc.plot", "jaxmc.testing")
+MODULES = (
+    "jaxmc",
+    "jaxmc.dist",
+    "jaxmc.diagnostics",
+    "jaxmc.tuning",
+    "jaxmc.plot",
+    "jaxmc.testing",
+)
 PAGE = Path(__file__).with_name("api.md")
 
 

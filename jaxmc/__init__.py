@@ -1,13 +1,17 @@
 """Many-chain MCMC for JAX: fast, checked, with first-class Gibbs sampling and gradients."""
 
-from jaxmc import diagnostics, dist, plot, testing
-from jaxmc.checks.problems import Problem, SamplingWarning
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from jaxmc import diagnostics, dist, tuning
+from jaxmc.core.pytrees import pytree, static
 from jaxmc.gradients.estimate import Estimate
 from jaxmc.gradients.evidence import EvidenceFit, maximize_evidence
 from jaxmc.gradients.expectation import expectation
 from jaxmc.gradients.sensitivity import sensitivity
 from jaxmc.interop.numpyro_model import from_numpyro
-from jaxmc.kernels.base import Info, Kernel, State
+from jaxmc.kernels.base import Info, Kernel, Spec, State
 from jaxmc.kernels.elliptical_slice import elliptical_slice
 from jaxmc.kernels.ensemble import ensemble
 from jaxmc.kernels.gibbs.conditional import conditional, conditional_draw
@@ -15,6 +19,8 @@ from jaxmc.kernels.gibbs.discrete import discrete
 from jaxmc.kernels.gibbs.sweep import gibbs, mixture
 from jaxmc.kernels.hmc import hmc, mala
 from jaxmc.kernels.integer_walk import integer_walk
+from jaxmc.kernels.integrator import leapfrog
+from jaxmc.kernels.metropolis import accept_or_reject
 from jaxmc.kernels.metropolis_hastings import metropolis_hastings
 from jaxmc.kernels.random_walk import random_walk
 from jaxmc.kernels.repeat import repeat
@@ -33,25 +39,37 @@ from jaxmc.model.constraints import (
     sum_to_zero,
     unit_vector,
 )
+from jaxmc.model.coordinates import Coordinates, Point
 from jaxmc.model.external import external
+from jaxmc.model.findings import Check, Problem, SamplingWarning
 from jaxmc.model.starts import per_chain
 from jaxmc.model.target import Target
-from jaxmc.run.call import interrupted
+from jaxmc.noise import Noise
 from jaxmc.run.result import Result
 from jaxmc.run.sample import load, resume, sample
+from jaxmc.run.session import interrupted
 
-__version__ = "0.1.0"
+if TYPE_CHECKING:
+    from jaxmc import plot, testing
+
+__version__ = "0.2.0"
 
 __all__ = [
+    "Check",
+    "Coordinates",
     "Estimate",
     "EvidenceFit",
     "Info",
     "Kernel",
+    "Noise",
+    "Point",
     "Problem",
     "Result",
     "SamplingWarning",
+    "Spec",
     "State",
     "Target",
+    "accept_or_reject",
     "circular",
     "conditional",
     "conditional_draw",
@@ -70,6 +88,7 @@ __all__ = [
     "integers",
     "interrupted",
     "interval",
+    "leapfrog",
     "load",
     "mala",
     "maximize_evidence",
@@ -81,6 +100,7 @@ __all__ = [
     "positive",
     "positive_definite",
     "positive_ordered",
+    "pytree",
     "random_walk",
     "repeat",
     "resume",
@@ -88,8 +108,17 @@ __all__ = [
     "sensitivity",
     "simplex",
     "slice_sampler",
+    "static",
     "sum_to_zero",
     "tempered",
     "testing",
+    "tuning",
     "unit_vector",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These load SciPy's statistics, which takes longer than importing all the rest.
+    if name in ("plot", "testing"):
+        return importlib.import_module(f"jaxmc.{name}")
+    raise AttributeError(f"module 'jaxmc' has no attribute {name!r}")

@@ -7,6 +7,7 @@ chains there are, and one vectorised pass draws for all of them.
 
 import hashlib
 import math
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,7 +25,7 @@ Shape = tuple[int, ...]
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _KEY_PARITY = np.uint32(0x1BD11BDA)
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)
-_SHARED_LANE = np.uint32(0xFFFFFFFF)
+_SHARED_CHAIN = np.uint32(0xFFFFFFFF)
 
 
 @jax.jit
@@ -47,12 +48,12 @@ def threefry(key: tuple[Array, Array], counter: tuple[Array, Array]) -> tuple[Ar
 class Noise:
     """One chain's source of randomness.
 
-    Like a JAX key it is a value: the same call gives the same numbers. Different methods, and
-    different `fork`s and `at`s, give independent ones.
+    Every call gives numbers that are independent of all others, so there is no key to split. The
+    body of a `lax` loop is called only once, so there draw from `noise.at(index)`.
     """
 
     words: tuple[Any, Any]
-    lane: Any
+    chain: Any
     stream: int = static(default=0)
 
     @staticmethod
@@ -72,23 +73,27 @@ class Noise:
         return Noise((np.uint32(0), np.uint32(0)), np.uint32(0))
 
     def fork(self, label: str | int) -> "Noise":
-        """An independent stream, named when tracing. It costs nothing."""
-        digest = hashlib.blake2b(f"{self.stream}/{label}".encode(), digest_size=8).digest()
+        """An independent stream. It is chosen while tracing, so it costs nothing."""
+        uses = vars(self).setdefault("_uses", Counter())
+        uses[label] += 1
+        name = f"{self.stream}/{label}/{uses[label]}".encode()
+        digest = hashlib.blake2b(name, digest_size=8).digest()
         return replace(self, stream=int.from_bytes(digest, "little"))
 
     def at(self, index: Any) -> "Noise":
         """An independent stream for each value of a loop index."""
-        first, second = self.fork("at")._key()
-        # Swapping the words keeps nested indices apart: (i, j) never meets (j, i).
-        return Noise((second, jnp.multiply(first, _GOLDEN_RATIO) + jnp.uint32(index)), self.lane)
+        (first, second), index = self.fork("at")._key(), jnp.uint32(index)
+        # Swapping the words keeps nested indices apart: (i, j) never meets (j, i). Both take the
+        # index, or XLA would compile a kernel outside the loop for each use of the other.
+        return Noise((second ^ index, (first + index) * _GOLDEN_RATIO), self.chain)
 
-    def on_lane(self, lane: Any) -> "Noise":
+    def on_chain(self, chain: Any) -> "Noise":
         """The same stream as another chain sees it."""
-        return replace(self, lane=jnp.uint32(lane))
+        return replace(self, chain=jnp.uint32(chain))
 
     def shared(self) -> "Noise":
         """A stream that is the same for all chains of a run, so that they stay in lock step."""
-        return self.on_lane(_SHARED_LANE)
+        return self.fork("shared").on_chain(_SHARED_CHAIN)
 
     def key(self) -> Array:
         """An ordinary JAX key, for code that calls `jax.random`."""
@@ -128,7 +133,7 @@ class Noise:
 
     def _bits(self, shape: Shape) -> tuple[Array, Array]:
         element = lax.iota(np.uint32, math.prod(shape)) if shape else np.uint32(0)
-        return threefry(self._key(), (self.lane, element))
+        return threefry(self._key(), (self.chain, element))
 
 
 def _once(flat: Array, shape: Shape) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxmc
-from jaxmc.run import driver
+from jaxmc.run import host
 from tests.exact import COUNTS, poisson_rate
 
 #: For tests that compare short runs bit for bit, and do not need them to have converged.
@@ -44,16 +44,16 @@ def start_python(code, *arguments, cache=None):
 
 
 def interrupt_at(monkeypatch, iteration):
-    """Make the next run see Ctrl-C in the first leg that begins at or beyond this step."""
-    monkeypatch.setattr(driver, "_LEG_SECONDS", 0)
+    """Make the next run see Ctrl-C in the first chunk that begins at or beyond this step."""
+    monkeypatch.setattr(host, "_CHUNK_SECONDS", 0)
     pending = [KeyboardInterrupt]
     for name in ("warm", "draw"):
-        method = getattr(driver.Engine, name)
+        method = getattr(host.HostExecutor, name)
 
-        def leg(engine, run, *args, original=method, **kwargs):
-            outcome = original(engine, run, *args, **kwargs)
+        def chunk(executor, run, *args, original=method, **kwargs):
+            outcome = original(executor, run, *args, **kwargs)
             if pending and run.iteration >= iteration:
                 raise pending.pop()
             return outcome
 
-        monkeypatch.setattr(driver.Engine, name, leg)
+        monkeypatch.setattr(host.HostExecutor, name, chunk)

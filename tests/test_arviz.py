@@ -5,7 +5,7 @@ from jax.scipy import stats
 from scipy.stats import norm
 
 import jaxmc
-from jaxmc.run import mapping
+from jaxmc.storage import mapping
 
 arviz = pytest.importorskip("arviz")
 
@@ -91,3 +91,31 @@ def test_names_that_arviz_would_drop_or_ignore_are_refused(key):
     assert result.to_arviz(dims={"win": "team"}).posterior["win"].dims[2:] == ("team",)
     with pytest.raises(ValueError, match="Did you mean 'win'"):
         result.to_arviz(dims={"wins": ["team"]})
+
+
+def test_names_that_collide_or_hold_a_slash_are_all_kept(result):
+    one = result.draws["mu"]
+    tree = {"a.b": one, "a": {"b": one + 1}, "a/b": one + 2, "km/h": one + 3}
+    exported = result.to_arviz(
+        posterior_predictive=tree, dims={"km/h": ["in/out"]}, coords={"in/out": ("in", "out")}
+    ).posterior_predictive
+    shifts = {round(float((x.values - one).mean())): x for x in exported.data_vars.values()}
+    assert shifts.keys() == {0, 1, 2, 3}
+    assert shifts[0].name == "a.b"
+    assert list(shifts[3][shifts[3].dims[-1]]) == ["in", "out"]
+
+
+def test_a_variable_that_an_axis_would_replace_is_refused(result):
+    with pytest.raises(ValueError, match="'mu' for an axis"):
+        result.to_arviz(dims={"mu": ["mu"]})
+
+
+@pytest.mark.slow
+def test_the_log_likelihood_reads_narrow_integers_as_the_run_did(key):
+    def terms(x, county):
+        return stats.norm.logpdf(county * 5, 295 + x)
+
+    options = {"kernel": jaxmc.random_walk(2.0), "num_warmup": 50, "num_draws": 200}
+    result = jaxmc.sample(key, terms, 0.0, data=np.array([59], np.int8), **options)
+    found = result.to_arviz(log_likelihood=terms).log_likelihood["y"][..., 0]
+    np.testing.assert_allclose(found, norm.logpdf(result.draws), atol=1e-3)

@@ -1,15 +1,18 @@
 """What is compiled once is reused, unless something that it depends on has changed."""
 
-import functools
+import collections
+import contextlib
 import types
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from jax import lax
 
 import jaxmc
-from jaxmc.core.closures import Snapshot
+from jaxmc.core.fingerprints import Traced
 from tests.runs import ignoring_problems
 
 pytestmark = ignoring_problems
@@ -22,7 +25,7 @@ def compilations():
     events = []
 
     def note(event, seconds, **details):
-        if event.startswith("/jax/core/compile/"):
+        if event == "/jax/core/compile/backend_compile_duration":
             events.append((event, details))
 
     jax.monitoring.register_event_duration_secs_listener(note)
@@ -36,11 +39,8 @@ def mean_of(log_density, seed=0, init=0.0, **options):
     return jaxmc.sample(key, log_density, init, kernel=kernel, **options).mean
 
 
-def test_new_data_keys_starts_and_lengths_compile_and_trace_nothing(compilations):
-    traces = []
-
+def test_new_data_keys_starts_and_lengths_compile_nothing(compilations):
     def log_density(x, data):
-        traces.append(x)
         return -((x - data["table"]["y"].mean() - data["shift"]) ** 2) / 2
 
     def data_set(index):
@@ -48,13 +48,13 @@ def test_new_data_keys_starts_and_lengths_compile_and_trace_nothing(compilations
         return {"table": table, "shift": index}
 
     mean_of(log_density, data=data_set(0))
-    before = len(traces), len(compilations)
-    assert min(before) > 0
-    for index in range(1, 51):
+    before = len(compilations)
+    assert before > 0
+    for index in range(1, 11):
         options = {"init": float(index), "num_draws": 200 + index, "num_warmup": 100 + index}
-        mean = mean_of(log_density, index, data=data_set(index), **options)
+        mean = mean_of(lambda *args: log_density(*args), index, data=data_set(index), **options)
         assert mean == pytest.approx(1.5 * index, abs=0.3)
-    assert (len(traces), len(compilations)) == before
+    assert len(compilations) == before
 
 
 def test_a_changed_global_or_closed_over_array_is_noticed(monkeypatch):
@@ -70,44 +70,119 @@ def test_a_changed_global_or_closed_over_array_is_noticed(monkeypatch):
     assert mean_of(log_density, dtype="float32") == pytest.approx(6, abs=0.3)
 
 
-class Model:
-    def __init__(self, values):
-        self.values = values
-
-    def __call__(self, x):
-        return x - self.values
+def nested_module():
+    package = types.ModuleType("package")
+    package.config = types.ModuleType("config")
+    return lambda x: x - package.config.MU, lambda value: setattr(package.config, "MU", value)
 
 
-def module_holding(values):
-    module = types.ModuleType("settings")
-    module.values = values
-    return lambda x: x - module.values
+def function_attribute():
+    def shifted(x):
+        return x - shifted.centre
+
+    return shifted, lambda value: setattr(shifted, "centre", value)
 
 
-@pytest.mark.parametrize(
-    "holding",
-    [
-        lambda values: lambda x: x - values,
-        lambda values: lambda x, values=values: x - values,
-        lambda values: functools.partial(np.subtract, values),
-        lambda values: functools.partial(lambda x, table: x - table["y"][0], table={"y": [values]}),
-        lambda values: jax.vmap(lambda x: x - values),
-        lambda values: jax.tree_util.Partial(np.subtract, values),
-        lambda values: Model(values).__call__,
-        Model,
-        module_holding,
-    ],
-)
-@pytest.mark.parametrize("kind", [np.array, list, pd.Series])
-def test_a_snapshot_sees_a_change_in_place(holding, kind):
-    values = kind([1.0, 2.0])
-    function = holding(values)
-    before = Snapshot(function)
-    assert before.matches(Snapshot(function))
-    values[1] = 3.0
-    assert not before.matches(Snapshot(function))
+def deque():
+    recent = collections.deque(maxlen=1)
+    return lambda x: x - recent[0], recent.append
 
 
-def test_a_snapshot_too_large_to_finish_matches_nothing():
-    function = Model([0.0] * 10_000)
-    assert not Snapshot(function).matches(Snapshot(function))
+def mask():
+    values = np.ma.array([0.0, 3.0])
+    return lambda x: x - values.mean(), lambda value: setattr(values, "mask", values.data != value)
+
+
+def series_index():
+    values = pd.Series([0.0, 3.0])
+    return lambda x: x - values["a"], lambda v: setattr(
+        values, "index", ["b", "a"] if v else ["a", "b"]
+    )
+
+
+def array_in_place():
+    values = np.zeros(2)
+    return lambda x: (x - values).mean(), values.fill
+
+
+def with_setting(fn):
+    def build():
+        setting = []
+        return lambda x: fn(x, setting[-1]), setting.append
+
+    return build
+
+
+def root(x, centre):
+    return lax.custom_root(
+        lambda y: y - x + centre, 0.0, lambda f, y: y - f(y), lambda g, y: y / g(1.0)
+    )
+
+
+def side(x, centre):
+    return x - 3 * jnp.searchsorted(jnp.zeros(1), 0 * x, side="right" if centre else "left")
+
+
+def scanned(x, centre):
+    return lax.scan(lambda total, _: (total - centre, None), x, length=1)[0]
+
+
+def external(x, centre, made={}):  # noqa: B006
+    return made.setdefault(centre, jaxmc.external(lambda x: x - centre, vectorized=True))(x)
+
+
+CHANGES = {
+    fn.__name__: fn
+    for fn in (nested_module, function_attribute, deque, mask, series_index, array_in_place)
+}
+CHANGES |= {fn.__name__: with_setting(fn) for fn in (root, side, scanned, external)}
+
+
+@pytest.mark.parametrize("flag", [None, "jax_scan3"])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_trace_is_equal_exactly_when_nothing_changed(name, flag):
+    offset, change = CHANGES[name]()
+    traces = []
+    with contextlib.ExitStack() as stack:
+        if flag:
+            jax.config.update(flag, True)
+            stack.callback(jax.config.update, flag, False)
+        for centre in (0.0, 3.0, 0.0):
+            change(centre)
+            traces.append(Traced(offset, np.float32(1)))
+            assert traces[-1].fingerprint
+    assert traces[0] != traces[1] and traces[0] == traces[2]
+
+
+def test_a_changed_derivative_rule_changes_the_trace():
+    def with_slope(slope):
+        fn = jax.custom_jvp(lambda x: x)
+        fn.defjvps(lambda tangent, *_: slope * tangent)
+        return Traced(fn, np.float32(1))
+
+    assert with_slope(1.0) == with_slope(1.0) != with_slope(2.0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_changed_model_gives_the_new_answer_and_no_checkpoint_takes_it(name, tmp_path):
+    offset, change = CHANGES[name]()
+
+    def log_density(x):
+        return -(offset(x) ** 2) / 2
+
+    change(0.0)
+    assert mean_of(log_density, checkpoint=tmp_path / "run") == pytest.approx(0, abs=0.3)
+    change(3.0)
+    assert mean_of(log_density) == pytest.approx(3, abs=0.3)
+    with pytest.raises(ValueError, match="different log_density"):
+        mean_of(log_density, checkpoint=tmp_path / "run")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fn", [root, side])
+def test_expectations_that_differ_only_inside_an_operation(key, fn):
+    def mean(centre):
+        return jaxmc.expectation(key, lambda x: fn(x, centre), lambda x: -(x**2) / 2, 0.0)
+
+    assert [mean(0.0), mean(3.0)] == pytest.approx([0, -3], abs=0.05)

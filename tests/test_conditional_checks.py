@@ -1,5 +1,7 @@
 """Wrong conditionals are refused before sampling, and right ones never are."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -161,3 +163,56 @@ def test_labels_that_are_off_by_one_are_caught(key):
     kernel = jaxmc.conditional(lambda k: dist.Categorical(jnp.ones(3) / 3))
     with pytest.raises(ValueError, match="labels that start at 1"):
         jaxmc.sample(key, lambda k: 0.0 * k, 1, constraints=jaxmc.integers(1, 3), kernel=kernel)
+
+
+def found(run):
+    """What is said of a wrong conditional, whether it is refused or reported."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return " ".join(problem.message for problem in run().problems)
+    except ValueError as error:
+        return str(error)
+
+
+def x_given(key, p, data):
+    return 2 * p["scale"] + data["factor"] * 0.7 * jax.random.normal(key)
+
+
+def x_from_itself(key, p, data):
+    return (
+        2 * p["scale"]
+        + 0.6 * (p["x"] - 2 * p["scale"])
+        + 0.8 * (x_given(key, p, data) - 2 * p["scale"])
+    )
+
+
+def with_factor(key, draw, factor):
+    kernel = jaxmc.gibbs({"scale": jaxmc.random_walk(0.5), "x": jaxmc.conditional_draw(draw)})
+    model = SKEWED_PAIR | {"log_density": lambda p, data: SKEWED_PAIR["log_density"](p)}
+    return jaxmc.sample(key, **model, kernel=kernel, data={"factor": factor})
+
+
+@pytest.mark.parametrize("draw", [x_given, pytest.param(x_from_itself, marks=slow)])
+def test_an_sd_that_is_a_tenth_off_is_found(key, draw):
+    assert_skewed_pair(with_factor(key, draw, 1.0))
+    for factor in (0.9, 1.1):
+        assert "do not follow log_density" in found(lambda f=factor: with_factor(key, draw, f))
+
+
+@slow
+def test_a_wrong_draw_is_found_under_jit(key):
+    run = jax.jit(lambda: with_factor(key, x_from_itself, 0.9))
+    assert "do not follow log_density" in found(run)
+
+
+@both_forms
+def test_a_conditional_that_leaves_out_part_of_the_support_is_refused(key, form):
+    kernel = form(lambda x: dist.TruncatedNormal(0.0, 1.0, low=0.0))
+    with pytest.raises(ValueError, match="a limit that constraints= does not declare"):
+        jaxmc.sample(key, lambda x: -(x**2) / 2, 1.0, kernel=kernel)
+
+
+def test_a_collapsed_block_cannot_hide_in_an_inner_sweep():
+    collapsed = jaxmc.conditional(lambda p: dist.Gamma(3.0, 2.0), collapsed=True)
+    with pytest.raises(ValueError, match="cannot come last"):
+        jaxmc.gibbs({"x": jaxmc.hmc(), "scale": jaxmc.gibbs({"scale": collapsed})})

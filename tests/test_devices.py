@@ -66,6 +66,12 @@ assert jax.device_count() == 2
 model = eight_schools().arguments
 result = jaxmc.sample(jax.random.key(0), **model, num_draws=300, devices="all")
 jaxmc.resume(result, num_draws=200, devices="all").save(path)
+try:
+    jaxmc.sample(jax.random.key(0), lambda x, y: -(x - y) ** 2, 0, data=int(index), devices="all")
+except ValueError as error:
+    assert "Process 1 has a different data" in str(error)
+else:
+    sys.exit("Two hosts with different data were not refused.")
 """
 
 

@@ -229,7 +229,7 @@ def test_chains_and_sites_are_independent(sites):
     concentration = np.resize([0.3, 1.0, 20.0], sites)
 
     def draw(lane):
-        return dist.Gamma(concentration).sample(Noise.of(KEY).on_lane(lane))
+        return dist.Gamma(concentration).sample(Noise.of(KEY).on_chain(lane))
 
     draws = jax.jit(lambda lanes: map_chains(draw, lanes))(jnp.arange(120_000 // sites))
     ranks = stats.gamma.cdf(np.asarray(draws, float), concentration[:, None])

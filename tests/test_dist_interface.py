@@ -46,7 +46,7 @@ DERIVED = ["LogNormal", "InverseGamma", "Beta", "Dirichlet", "Wishart", "Binomia
 def test_an_invalid_chain_is_marked_and_spares_the_others(name):
     def draw(lane, parameter):
         given = MAKERS[name](parameter)
-        return given.sample(Noise.of(KEY).on_lane(lane), (3,))
+        return given.sample(Noise.of(KEY).on_chain(lane), (3,))
 
     parameters = jnp.array([0.5, -1, np.nan])
     draws = np.asarray(jax.jit(lambda *args: map_chains(draw, *args))(jnp.arange(3), parameters))

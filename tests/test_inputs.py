@@ -36,6 +36,7 @@ def run(log_density, data, **options):
         COUNTS.tolist(),
         list(COUNTS),
         COUNTS.astype(np.uint8),
+        COUNTS.astype(">i4"),
         jnp.asarray(COUNTS),
         pd.Series(COUNTS, index=np.arange(50)[::-1]),
         pd.Series(COUNTS, dtype="Int64"),
@@ -69,6 +70,61 @@ def test_data_of_any_array_type(counts):
 )
 def test_tables(data):
     assert_same(run(regression, data), run(regression, {"x": X, "y": Y}))
+
+
+SHUFFLED = FRAME["y"].iloc[[2, 0, 3, 1]]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"x": FRAME["x"], "y": SHUFFLED},
+        {"x": FRAME, "y": SHUFFLED},
+        {"x": FRAME[["x"]], "y": [SHUFFLED.to_frame()]},
+        {"x": pd.Series(X, list("aabb")), "y": pd.Series(Y, list("abab"))},
+        {"x": FRAME.set_index(["x", "y"]), "y": FRAME.set_index(["x", "y"])[::-1]},
+        {"x": FRAME["x"].to_xarray(), "y": SHUFFLED.to_xarray()},
+    ],
+    ids=["series", "frame and series", "frames", "repeated labels", "two levels", "xarray"],
+)
+def test_the_same_labels_in_different_orders_are_refused(data):
+    with pytest.raises(ValueError, match=r"data\['x'\] and data\['y'\].* different orders"):
+        run(regression, data)
+
+
+@pytest.mark.parametrize(
+    ("x", "y"),
+    [
+        (SHUFFLED, SHUFFLED.copy()),
+        (FRAME["x"][1:], FRAME["y"][:-1]),
+        (X, SHUFFLED),
+        (FRAME["x"][1:2], FRAME["y"][:2]),
+    ],
+    ids=["one order", "lagged", "no labels", "two lengths"],
+)
+def test_other_series_are_paired_by_position(x, y):
+    found = jaxmc.Target(regression, {"x": x, "y": y})(2.0)
+    assert found == pytest.approx(regression(2.0, {"x": np.array(x), "y": np.array(y)}))
+
+
+@pytest.mark.parametrize(
+    "county",
+    [
+        pd.Series(pd.Categorical.from_codes([59, 3], range(60)).codes),
+        jnp.array([59, 3], jnp.uint8),
+        np.array([59, 3], ">i2"),
+        np.array([59, 3], ">f8"),
+        np.array([59, 3], np.float16),
+    ],
+    ids=lambda county: str(county.dtype),
+)
+def test_data_is_read_alike_wherever_it_is_passed(county):
+    def cell(position, county):
+        return (county * 1001 + 4)[0]
+
+    target = jaxmc.Target(cell, county)
+    assert target(0.0) == jax.jit(lambda target: target(0.0))(target) == 59063
+    np.testing.assert_array_equal(poisson_run().map_draws(cell, data=county), 59063)
 
 
 def test_whole_numbers_and_text_may_steer_the_model():
@@ -134,6 +190,8 @@ def test_large_whole_numbers_are_not_wrapped():
     data = {"x": X, "y": Y + 2**40}
     with pytest.raises(ValueError, match="y holds integers beyond 32 bits"):
         run(regression, data, dtype="float32")
+    with pytest.raises(ValueError, match="y in the data holds integers beyond 32 bits"):
+        jaxmc.Target(regression, data)(0.0)
 
 
 def test_a_legacy_key_is_the_same_key_and_another_is_not():
@@ -209,11 +267,11 @@ def test_a_density_that_is_infinite_in_a_region_is_an_error():
 
 
 def test_a_density_without_a_gradient_points_to_kernels_that_need_none():
-    def looping(x):
-        return -(jax.lax.while_loop(lambda y: y > 1, lambda y: y / 2, x**2))
+    def opaque(x):
+        return -jax.pure_callback(np.square, x, x, vmap_method="expand_dims")
 
     with pytest.raises((TypeError, ValueError), match=r"random_walk|slice_sampler"):
-        run(looping, None, kernel=None)
+        run(opaque, None, kernel=None)
 
 
 def test_forgetting_the_data_is_explained():

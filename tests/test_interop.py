@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 
@@ -6,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import jaxmc
 from jaxmc.interop.numpyro_model import from_numpyro
 
 numpyro = pytest.importorskip("numpyro")
 dist = numpyro.distributions
+control_flow = pytest.importorskip("numpyro.contrib.control_flow")
 
 POINTS = np.random.default_rng(0).multivariate_normal(np.zeros(3), 0.5 + 0.5 * np.eye(3), 12)
 EFFECTS = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
@@ -142,21 +144,147 @@ def test_a_bound_from_the_data_follows_new_data():
 
 
 def test_sites_inside_a_scan_are_read():
-    from numpyro.contrib.control_flow import scan
-
     def model():
         def step(last, _):
             return numpyro.sample("x", dist.Normal(last)), None
 
-        scan(step, 0.0, None, length=3)
+        control_flow.scan(step, 0.0, None, length=3)
 
     expected = stats.norm.logpdf([1, 2, -1]).sum()
     assert density_at(from_numpyro(model), x=np.array([1.0, 3, 2])) == pytest.approx(expected)
 
 
-def subsampled():
+def network(x, y, hidden):
+    sizes = [1] + hidden + [1]  # noqa: RUF005
+    for layer, shape in enumerate(itertools.pairwise(sizes)):
+        x = x @ numpyro.sample(f"w{layer}", dist.Normal().expand(shape))
+    numpyro.sample("y", dist.Normal(x[:, 0]), obs=y - y.mean())
+
+
+@pytest.mark.parametrize("given", [np.array, list])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_lists_stay_lists_unless_the_model_needs_arrays(given, is_nested):
+    inputs = {"x": given([[1.0], [2.0]]), "y": given([0.0, 2.0]), "hidden": [4, 3]}
+    if is_nested:
+        arguments = from_numpyro(lambda inputs: network(**inputs), inputs)
+    else:
+        arguments = from_numpyro(network, **inputs)
+    assert [w.shape for w in arguments["init"].values()] == [(1, 4), (4, 3), (3, 1)]
+    expected = stats.norm.logpdf([-1, 1] + [0] * 19).sum()
+    assert density_at(arguments, **arguments["init"]) == pytest.approx(expected)
+
+
+def test_lists_of_observations_work():
+    arguments = from_numpyro(deterministic, [0.5, -1.0], [1.0, -2.5])
+    expected = stats.norm.logpdf([0, 0.5]).sum() - np.log(4)
+    assert density_at(arguments, slope=2.0) == pytest.approx(expected)
+
+
+def test_arguments_are_read_as_data_is():
+    x = pd.Series([0.5, -1.0])
+    with pytest.raises(ValueError, match="same labels in different orders"):
+        from_numpyro(deterministic, x, y=2 * x[::-1])
+
+    def model(county):
+        numpyro.sample("cells", dist.Normal().expand([np.max(county * 5) + 1]))
+
+    assert from_numpyro(model, np.array([59], np.int8))["init"]["cells"].shape == (296,)
+
+
+def imputing(family, y):
+    mu = numpyro.sample("mu", dist.Normal())
+    with numpyro.plate("row", len(y)):
+        numpyro.sample("y", family(mu), obs=y, obs_mask=~jnp.isnan(y))
+
+
+def imputing_in_a_scan(family, y):
+    def step(mu, y):
+        return mu, numpyro.sample("y", family(mu), obs=y, obs_mask=~jnp.isnan(y))
+
+    control_flow.scan(step, numpyro.sample("mu", dist.Normal()), y)
+
+
+@pytest.mark.parametrize("model", [imputing, imputing_in_a_scan])
+@pytest.mark.parametrize("family", [dist.Normal, dist.LogNormal])
+def test_entries_that_obs_mask_leaves_unused_are_standard_normal(model, family):
+    arguments = from_numpyro(model, family, np.array([1.0, np.nan]))
+    for mu, unused, missing in [(0.5, 3.0, 1.0), (-1.0, -2.0, 0.5)]:
+        observed = 1.0 if family is dist.Normal else 0.0
+        expected = stats.norm.logpdf([mu, observed - mu, missing - mu]).sum() - unused**2 / 2
+        found = density_at(arguments, mu=mu, y_unobserved=np.array([unused, missing]))
+        assert found == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_obs_mask_gives_the_exact_posterior(key):
+    arguments = from_numpyro(imputing, dist.LogNormal, np.exp([1.0, np.nan, 2.0]))
+    # The observed entries of the deterministic site are constant, and not what is checked here.
+    keep = lambda p, data: (p["mu"], jnp.log(arguments["keep"](p, data)["y"][1]))  # noqa: E731
+    result = jaxmc.sample(key, **arguments | {"keep": keep})
+    assert not result.problems
+    np.testing.assert_allclose(result.mean, 1, atol=0.05)
+    np.testing.assert_allclose(result.std, np.sqrt([1 / 3, 4 / 3]), rtol=0.04)
+
+
+def above_the_data():
+    top = numpyro.sample("top", dist.HalfNormal(1000).expand([20]))
+    numpyro.factor("seen", jnp.where(top > 500, 0, -jnp.inf))
+
+
+def far_from_zero():
+    x = numpyro.sample("x", dist.Normal(1e6, 1))
+    numpyro.sample("below", dist.Uniform(0, x - 9e5))
+
+
+def zero_scale():
+    scale = numpyro.sample("scale", dist.ImproperUniform(dist.constraints.real, (), ()))
+    numpyro.sample("y", dist.Normal(0, scale), obs=1.0)
+
+
+def unlikely_count():
+    count = numpyro.sample("count", dist.DiscreteUniform(0, 9))
+    numpyro.factor("seen", jnp.where(count == 9, 0, -jnp.inf))
+
+
+@pytest.mark.parametrize("model", [above_the_data, far_from_zero, zero_scale, unlikely_count])
+def test_an_infeasible_start_is_replaced(model):
+    arguments = from_numpyro(model)
+    assert np.isfinite(density_at(arguments, **arguments["init"]))
+
+
+def directions():
+    numpyro.sample("angle", dist.VonMises(3.1, 20.0))
+    numpyro.sample("contrasts", dist.ZeroSumNormal(1.0, (3,)))
+    numpyro.sample("table", dist.ZeroSumNormal(1.0, (2, 3)))
+    axis = numpyro.sample("axis", dist.ImproperUniform(dist.constraints.sphere, (), (3,)))
+    numpyro.factor("pull", 2 * axis[0])
+
+
+def test_circles_spheres_and_zero_sums_get_their_constraints():
+    arguments = from_numpyro(directions)
+    found = {name: repr(constraint) for name, constraint in arguments["constraints"].items()}
+    circle = f"circular({-np.pi}, {np.pi})"
+    assert found == {"angle": circle, "contrasts": "sum_to_zero", "axis": "unit_vector"}
+    assert np.isfinite(density_at(arguments, **arguments["init"]))
+
+
+@pytest.mark.slow
+def test_circles_spheres_and_zero_sums_match_their_exact_moments(key):
+    def keep(p):
+        return jnp.array([jnp.sin(p["angle"]), p["axis"][0], p["contrasts"][0] ** 2])
+
+    result = jaxmc.sample(key, **from_numpyro(directions) | {"keep": keep})
+    exact = [np.sin(3.1) * special.i1(20) / special.i0(20), 1 / np.tanh(2) - 1 / 2, 2 / 3]
+    assert (abs(result.mean - np.array(exact)) < 0.05 * result.std).all()
+
+
+def subsampled(*_):
     with numpyro.plate("rows", 10, subsample_size=2):
         numpyro.sample("x", dist.Normal())
+    return 0.0, None
+
+
+UNMAPPABLE = dist.ImproperUniform(dist.constraints.Constraint(), (), ())
 
 
 def moving_range():
@@ -167,9 +295,11 @@ def moving_range():
     ("model", "message"),
     [
         (subsampled, "'rows' subsamples"),
+        (lambda: control_flow.scan(subsampled, 0.0, None, length=3), "'rows' subsamples"),
+        (lambda: control_flow.cond(True, subsampled, subsampled, None), "'rows' subsamples"),
         (moving_range, "'k' needs one fixed range"),
         (lambda: numpyro.sample("k", dist.Multinomial(3, jnp.ones(2) / 2)), "'k' needs one fixed"),
-        (lambda: numpyro.sample("u", dist.ProjectedNormal(jnp.ones(3))), "'u' has the support"),
+        (lambda: numpyro.sample("u", UNMAPPABLE), "'u' has the support"),
         (lambda: numpyro.sample("y", dist.Normal(), obs=1.0), "no latent site"),
     ],
 )

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxmc
-from jaxmc.run import driver
+from jaxmc.run import host
 from jaxmc.storage import buffers
 from tests.exact import COUNTS, kinds
 from tests.runs import POISSON, assert_same, ignoring_problems, poisson_run
@@ -16,7 +16,7 @@ pytestmark = ignoring_problems
 def test_draws_that_cannot_fit_are_refused_before_sampling(monkeypatch):
     result = poisson_run()
     monkeypatch.setattr(buffers, "memory_bytes", lambda: 16e9)
-    monkeypatch.delattr(driver.Engine, "begin")
+    monkeypatch.delattr(host.HostExecutor, "begin")
     draws = int(100e9 / 128 / result.layout.per_draw.bytes())
     message = r"100\.0 GB.*16\.0 GB.*thin=.*keep=.*checkpoint="
     with pytest.raises(MemoryError, match=message):
@@ -26,13 +26,31 @@ def test_draws_that_cannot_fit_are_refused_before_sampling(monkeypatch):
         jaxmc.resume(result, num_draws=10**6)
 
 
-def test_a_container_limits_the_memory(tmp_path, monkeypatch):
-    limit = tmp_path / "memory.max"
-    monkeypatch.setattr(buffers, "_CONTAINER_LIMIT", limit)
+V1, V2 = "4:memory:/jobs/one\n3:cpu,cpuacct:/\n0::/\n", "0::/jobs/one\n"
+
+
+@pytest.mark.parametrize(
+    ("groups", "limits", "expected"),
+    [
+        ("0::/\n", {"memory.max": 1000}, 1000),
+        (V2, {"jobs/one/memory.max": 1000, "jobs/memory.max": "max"}, 1000),
+        (V2, {"jobs/one/memory.max": 3000, "jobs/memory.max": 2000}, 2000),
+        (V2, {"jobs/one/memory.max": "max", "jobs/other/memory.max": 1000}, None),
+        (V1, {"memory/jobs/memory.limit_in_bytes": 1000}, 1000),
+        (V1, {"memory/memory.limit_in_bytes": 1000}, 1000),
+        (V1, {"memory/jobs/one/memory.limit_in_bytes": 2**63 - 4096}, None),
+    ],
+)
+def test_control_groups_limit_the_memory(groups, limits, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(buffers, "_OWN_CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr(buffers, "_CGROUP_ROOT", tmp_path)
     physical = buffers.memory_bytes()
-    for text, expected in {"1000\n": 1000, "max\n": physical}.items():
-        limit.write_text(text)
-        assert buffers.memory_bytes() == expected
+    for name, text in {"cgroup": groups, **limits}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(str(text))
+    assert buffers.memory_bytes() == (expected or physical)
+    with pytest.raises(MemoryError, match=r"^The chains need .* GB.*Take fewer\.$"):
+        buffers.require_memory(expected or physical, "The chains", "Take fewer.")
 
 
 def derived(p, counts):

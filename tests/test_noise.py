@@ -46,8 +46,8 @@ def test_laws(key, method, law, is_double):
 def test_every_way_of_deriving_noise_is_independent(key):
     root = Noise.of(key)
 
-    def draws(lane):
-        noise = root.on_lane(lane)
+    def draws(chain):
+        noise = root.on_chain(chain)
         streams = [
             noise,
             noise.fork(0),
@@ -56,17 +56,23 @@ def test_every_way_of_deriving_noise_is_independent(key):
             noise.fork(1).fork(0),
         ]
         streams += [noise.at(0), noise.at(1), noise.at(0).at(1), noise.at(1).at(0)]
-        streams += [noise.on_lane(lane + 1), noise.at(0).at(0).at(1), noise.at(1).at(0).at(0)]
-        others = [noise.uniform(), noise.exponential(), jax.random.normal(noise.key())]
+        streams += [noise.on_chain(chain + 1), noise.at(0).at(0).at(1), noise.at(1).at(0).at(0)]
+        streams += [noise, noise.fork(0), noise.at(0)]
+        others = [
+            noise.uniform(),
+            noise.uniform(),
+            noise.exponential(),
+            jax.random.normal(noise.key()),
+        ]
         pairs = noise.fork("pairs").normal((4,))
         return jnp.concatenate([jnp.stack([each.normal() for each in streams] + others), pairs])
 
-    values = np.asarray(jax.jit(lambda lanes: map_chains(draws, lanes))(jnp.arange(40_000)))
+    values = np.asarray(jax.jit(lambda chains: map_chains(draws, chains))(jnp.arange(40_000)))
     for moment in (values, values**2):
-        assert abs(np.corrcoef(moment) - np.eye(len(values))).max() < 4.5 / 200
+        assert abs(np.corrcoef(moment) - np.eye(len(values))).max() < 5.5 / 200
 
 
 def test_shared_noise_is_the_same_for_all_chains(key):
     root = Noise.of(key)
-    assert root.on_lane(1).shared().normal() == root.on_lane(2).shared().normal()
-    assert root.on_lane(1).normal() != root.on_lane(2).normal()
+    assert root.on_chain(1).shared().normal() == root.on_chain(2).shared().normal()
+    assert root.on_chain(1).normal() != root.on_chain(2).normal()

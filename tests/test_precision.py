@@ -3,9 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.scipy import stats
+from scipy import special
 
 import jaxmc
-from tests.exact import assert_moments, kinds, poisson_rate
+from tests.exact import assert_mean, assert_moments, kinds, poisson_rate
 
 WALK = jaxmc.random_walk()
 
@@ -100,3 +101,75 @@ def test_rounding_of_closed_over_arrays_is_noticed(key):
 def test_a_kept_value_that_is_constant_up_to_rounding_is_no_problem(key):
     options = {"constraints": jaxmc.simplex, "keep": lambda x: jnp.cumsum(x), "kernel": WALK}
     assert not jaxmc.sample(key, lambda x: jnp.log(x).sum(), np.full(3, 1 / 3), **options).problems
+
+
+def beta(x, shapes):
+    return (shapes[0] - 1) * jnp.log(x) + (shapes[1] - 1) * jnp.log1p(-x)
+
+
+UNIT = {"init": 0.5, "constraints": jaxmc.interval(0, 1)}
+
+
+def test_mass_too_close_to_a_bound_calls_for_float64(key):
+    result = jaxmc.sample(key, beta, **UNIT, data=[3, 0.25])
+    assert_mean(1 - result.draws < 1e-6, special.betainc(0.25, 3, 1e-6))
+    assert jaxmc.sample(key, beta, **UNIT, data=[3, 0.8]).draws.dtype == np.float32
+
+
+def test_mass_that_float64_cannot_hold_either_is_reported(key):
+    with pytest.warns(jaxmc.SamplingWarning):
+        result = jaxmc.sample(key, beta, **UNIT, data=[10.01, 0.01])
+    assert "closer to its bound than float64" in str(result.problems)
+
+
+@pytest.mark.slow
+def test_mass_that_underflows_calls_for_float64(key):
+    result = jaxmc.sample(key, lambda x: -0.97 * jnp.log(x) - x, 1.0, constraints=jaxmc.positive)
+    assert_mean(result.draws < 1e-40, special.gammainc(0.03, 1e-40))
+
+
+def squared_count(n):
+    # n * n overflows 32 bits beyond 46,340, which is one sd above the mean.
+    return -((jnp.sqrt(n * n) - 45_340) ** 2) / 2e6
+
+
+@pytest.mark.slow
+def test_integer_overflow_is_mended_or_under_jit_reported(key):
+    def run(key):
+        return jaxmc.sample(key, squared_count, 45_000, constraints=jaxmc.integers(0, None))
+
+    assert_moments(run(key).draws, 45_340, 1000)
+    assert "precision" in kinds(jax.jit(run)(key))
+
+
+@pytest.mark.slow
+def test_cancellation_is_reported_under_jit(key):
+    def run(key):
+        return jaxmc.sample(
+            key, lambda x: ((3e3 + x) ** 2 - 9e6) - 6e3 * x - 1.5 * x**2, 0.0, kernel=WALK
+        )
+
+    assert "precision" in kinds(jax.jit(run)(key))
+
+
+@pytest.mark.slow
+def test_a_users_callback_beside_heavy_work(key):
+    matrix = np.random.default_rng(0).normal(size=(300, 300))
+
+    def log_density(x):
+        value = jax.pure_callback(lambda x: -(x**2) / 2, x, x, vmap_method="expand_dims")
+        return value + 0 * jnp.tanh(matrix * x).sum()
+
+    assert_moments(
+        jaxmc.sample(key, log_density, 0.0, kernel=WALK, num_chains=32, num_draws=400).draws, 0, 1
+    )
+
+
+@pytest.mark.slow
+def test_a_resumed_checkpoint_keeps_its_draws_when_float32_proves_too_coarse(key, tmp_path):
+    options = {"data": OFFSET, "kernel": jaxmc.random_walk(4.0), "checkpoint": tmp_path / "run"}
+    with pytest.warns(jaxmc.SamplingWarning):
+        first = jaxmc.sample(key, narrow, 1.0, num_draws=50, dtype="float32", **options)
+        longer = jaxmc.sample(key, narrow, 1.0, num_draws=80, **options)
+    np.testing.assert_array_equal(longer.draws[:, :50], first.draws)
+    assert "precision" in kinds(longer)

@@ -10,7 +10,7 @@ from jax.scipy import stats
 
 import jaxmc
 from jaxmc.dist import Normal
-from jaxmc.run import driver, engine
+from jaxmc.run import executor, host
 from tests.exact import COUNTS, POISSON_MEAN, SKEWED_PAIR, assert_mean, kinds, poisson_rate
 from tests.runs import (
     POISSON,
@@ -39,10 +39,10 @@ def test_resuming_leaves_the_old_result_intact():
 
 def test_legs_and_chunks_change_no_bit(monkeypatch):
     expected = poisson_run()
-    monkeypatch.setattr(driver, "_LEG_SECONDS", 0)
+    monkeypatch.setattr(host, "_CHUNK_SECONDS", 0)
     assert_same(poisson_run(), expected)
     monkeypatch.undo()
-    monkeypatch.setitem(engine._CHUNK_BYTES, "cpu", 1024)
+    monkeypatch.setitem(executor._BUFFER_BYTES, "cpu", 1024)
     assert_same(poisson_run(), expected)
 
 
@@ -166,21 +166,21 @@ def test_max_seconds_stops_a_run_that_can_be_finished():
 INTERRUPTED = """
 import signal, sys, warnings
 import jaxmc
-from jaxmc.run.driver import Driver
+from jaxmc.run.executor import HostExecutor
 from tests.runs import assert_same, poisson_run
 
 warnings.simplefilter("ignore")
 signal.signal(signal.SIGINT, signal.default_int_handler)
-phase, original = sys.argv[1], getattr(Driver, sys.argv[1])
+phase, original = sys.argv[1], getattr(HostExecutor, sys.argv[1])
 
-def announce(self, run, leg):
+def announce(self, run, *args):
     if run.iteration > 100:
-        setattr(Driver, phase, original)
+        setattr(HostExecutor, phase, original)
         print("running")
-    return original(self, run, leg)
+    return original(self, run, *args)
 
-setattr(Driver, phase, announce)
-options = {"num_warmup": 500_000} if phase == "_warm" else {"thin": 1000}
+setattr(HostExecutor, phase, announce)
+options = {"num_warmup": 500_000} if phase == "warm" else {"thin": 1000}
 try:
     poisson_run(num_draws=100_000, **options)
 except KeyboardInterrupt:
@@ -193,9 +193,9 @@ print("same")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("leg", "phase"), [("_warm", "warm-up"), ("_draw", "sampling")])
-def test_ctrl_c_keeps_the_work(leg, phase):
-    with start_python(INTERRUPTED, leg) as process:
+@pytest.mark.parametrize(("method", "phase"), [("warm", "warm-up"), ("draw", "sampling")])
+def test_ctrl_c_keeps_the_work(method, phase):
+    with start_python(INTERRUPTED, method) as process:
         try:
             assert process.stdout.readline() == "running\n"
             process.send_signal(signal.SIGINT)

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import jaxmc
-from jaxmc.core.pytrees import NODE_TYPES, leaf_names
+from jaxmc.core.pytrees import STORED_TYPES, leaf_names
 from jaxmc.storage import codec, folders
 from jaxmc.storage import store as storage
 from tests.runs import POISSON, assert_same, ignoring_problems, poisson_run
@@ -91,7 +91,7 @@ NESTED = {
 @pytest.mark.parametrize(
     ("init", "kernel", "dtype"),
     [
-        (NESTED, jaxmc.random_walk(0.3), "float32"),
+        pytest.param(NESTED, jaxmc.random_walk(0.3), "float32", marks=pytest.mark.slow),
         (0.0, jaxmc.random_walk(1.0), "float64"),
         (np.zeros(2, int), jaxmc.discrete([-1, 0, 1]), "float32"),
     ],
@@ -144,8 +144,7 @@ def test_the_codec_keeps_every_leaf_with_its_name(tree):
 
 def test_draws_outlive_the_classes_of_their_kernel(path, monkeypatch):
     result = poisson_run()
-    monkeypatch.delitem(NODE_TYPES, type(result.kernel).__name__)
-    monkeypatch.delitem(NODE_TYPES, type(result.run.states).__name__)
+    monkeypatch.delitem(STORED_TYPES, "random_walk")
     loaded = jaxmc.load(path)
     assert_same(loaded, result)
     assert str(loaded.summary()) == str(result.summary())
@@ -164,9 +163,9 @@ def test_large_draws_stay_on_disk_and_still_work(path, monkeypatch):
     assert_same(jaxmc.load(path), result)
 
 
-def test_saving_again_replaces_the_run(path):
+def test_overwrite_replaces_the_run(path):
     other = poisson_run(seed=1, num_draws=7)
-    other.save(path)
+    other.save(path, overwrite=True)
     assert_same(jaxmc.load(path), other)
     assert beside(path) == []
 
@@ -190,7 +189,7 @@ def test_nothing_foreign_is_overwritten_or_loaded(make, tmp_path):
     make(path)
     before = files(tmp_path)
     with pytest.raises(FileExistsError, match="not a jaxmc run"):
-        poisson_run().save(path)
+        poisson_run().save(path, overwrite=True)
     with pytest.raises(FileExistsError, match="not a jaxmc run"):
         poisson_run(checkpoint=path)
     with pytest.raises(ValueError, match="not a jaxmc run"):
@@ -244,7 +243,7 @@ def test_a_full_disk_keeps_the_last_run(path, monkeypatch):
     before = files(path)
     monkeypatch.setattr(zarr.Array, "__setitem__", full)
     with pytest.raises(OSError, match=r"No space.*intact") as caught:
-        poisson_run(seed=1).save(path)
+        poisson_run(seed=1).save(path, overwrite=True)
     assert caught.value.errno == errno.ENOSPC
     assert files(path) == before
     assert beside(path) == []

@@ -1,7 +1,7 @@
 """The share of a default call, once compiled, that goes into the always-on checks.
 
-That is the verdict, the float64 probe and the tests of conditionals. The running moments that the
-verdict reads are also what `mean` and `std` come from, so they count as sampling.
+That is the verdict, the probes, and the tests of indices and conditionals. The running moments
+that the verdict reads are also what `mean` and `std` come from, so they count as sampling.
 """
 
 import contextlib
@@ -15,13 +15,12 @@ from benchmarks.scoring import sample
 from benchmarks.suites import gibbs
 from benchmarks.timing import time_once
 from jaxmc.checks.problems import Verdict
-from jaxmc.run.inspector import Inspector
+from jaxmc.run import loop
 
 CHECKS = [
     (Verdict, "__init__"),
     (Verdict.problems, "func"),
-    (Inspector, "check"),
-    (Inspector, "rounding_noise"),
+    (loop, "inspect"),
 ]
 NUM_CALLS = 3
 
@@ -30,8 +29,8 @@ def measure(arguments: dict[str, Any]) -> dict[str, Any]:
     spent: list[float] = []
 
     def clocked(method: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            timed = time_once(lambda: method(*args))
+        def call(*args: Any, **options: Any) -> Any:
+            timed = time_once(lambda: method(*args, **options))
             spent.append(timed.seconds)
             return timed.value
 

@@ -1,99 +1,143 @@
-"""Refuse data that index beyond an array's end, where JAX would quietly repeat its last entry.
+"""Find indices beyond an array's end, where JAX would quietly use its last entry or none.
 
-The trace is read once for the sizes that each array of integers must fit, so new data of the same
-shape costs one pass with NumPy.
+The user's code is evaluated at the chains' positions with every indexing operation watched. An
+entry that was read out of range is a fault only if changing it changes the outcome, so one that
+`where` or a mask discards is let through.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Literal
 
-from jaxmc.core.pytrees import PyTree, is_traced
+from jaxmc.core import jaxprs
+from jaxmc.core.jaxprs import Jaxpr, Path
+from jaxmc.core.pytrees import PyTree, default_float, is_key
+from jaxmc.model.findings import Check
 
-_KEEPS_VALUES = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "convert_element_type")
-
-
-class Use(NamedTuple):
-    """`source + offset` indexes an axis of `size`. The source is a leaf's number, or a constant."""
-
-    source: Any
-    offset: int
-    size: int = 0
+_UNCHECKED = lax.GatherScatterMode.PROMISE_IN_BOUNDS
+_DROPS = lax.GatherScatterMode.FILL_OR_DROP
 
 
-def index_uses(program: Any, num_data_leaves: int) -> tuple[Use, ...]:
-    """For a program whose first arguments are the leaves of the data."""
-    given = [[Use(i, 0)] if i < num_data_leaves else None for i in range(len(program.in_avals))]
-    uses = [use for use in _uses(program, given) if not is_traced(use.source)]
-    # Constants are copied, for the reason that `tracing.own_constants` gives.
-    return tuple(
-        use if type(use.source) is int else use._replace(source=np.array(use.source))
-        for use in uses
+class _Axis(NamedTuple):
+    """An axis that an operation indexes. `pick` takes its indices from the operands."""
+
+    size: int
+    pick: Callable[[list[Any]], Array]
+
+
+class _Use(NamedTuple):
+    """What one message is about. Operations that do not read ignore an index out of range."""
+
+    size: int
+    reads: bool
+    source: str
+    line: str
+
+
+def _axes(eqn: JaxprEqn) -> Iterator[_Axis]:
+    name, params = eqn.primitive.name, eqn.params
+    shape = eqn.invars[0].aval.shape if eqn.invars and hasattr(eqn.invars[0].aval, "shape") else ()
+    if name == "jit" and params["name"] == "_one_hot":
+        classes = eqn.outvars[0].aval.size // max(math.prod(shape), 1)
+        yield _Axis(classes, lambda args: args[0])
+    elif name == "dynamic_slice":
+        for axis, start in enumerate(eqn.invars[1:]):
+            is_known = isinstance(start, Literal) and 0 <= start.val < shape[axis]
+            if params["slice_sizes"][axis] == 1 and not is_known:
+                yield _Axis(shape[axis], lambda args, axis=axis: args[1 + axis])  # type: ignore[misc]
+    elif name.startswith("scatter") or (name == "gather" and not _is_deliberate(eqn)):
+        numbers = params["dimension_numbers"]
+        axes = numbers.start_index_map if name == "gather" else numbers.scatter_dims_to_operand_dims
+        for column, axis in enumerate(axes):
+            yield _Axis(shape[axis], lambda args, at=column: args[1][..., at])  # type: ignore[misc]
+
+
+def _is_deliberate(gather: JaxprEqn) -> bool:
+    """Whether the user asked for indices to be clipped, or gave a value to fill in."""
+    fill = gather.params["fill_value"]
+    has_own_fill = fill is not None and fill == fill and abs(fill) < np.iinfo(np.int16).max
+    mode = gather.params["mode"]
+    return mode != _UNCHECKED and (mode != _DROPS or has_own_fill)
+
+
+def _sites(jaxpr: Jaxpr) -> dict[Path, JaxprEqn]:
+    found = {path: eqn for path, eqn in jaxprs.equations(jaxpr) if any(_axes(eqn))}
+    return {path: eqn for path, eqn in found.items() if all(v.aval.size for v in eqn.invars)}
+
+
+def has_indices(jaxpr: Jaxpr) -> bool:
+    return bool(_sites(jaxpr))
+
+
+def index_checks(jaxpr: Jaxpr, args: list[Array], names: list[str]) -> list[Check]:
+    """One check for each use of indices. `names` says what to call each argument, or is empty."""
+    sites = _sites(jaxpr)
+    uses = {
+        path: [_use(jaxpr, path, eqn, axis.size, names) for axis in _axes(eqn)]
+        for path, eqn in sites.items()
+    }
+    rows = list(dict.fromkeys(use for each in uses.values() for use in each))
+
+    def watch(path: Path, is_changed: Array, args: list[Any], record: Array) -> Any:
+        outputs, is_outside = jaxprs.bind(sites[path], args), jnp.bool_(False)
+        for axis, use in zip(_axes(sites[path]), uses[path], strict=True):
+            index = jnp.asarray(axis.pick(args)).astype(record.dtype)
+            record = record.at[rows.index(use)].max(jnp.stack([-index.min(), index.max()]))
+            is_outside = is_outside | (index < 0) | (index >= axis.size)
+        if uses[path][0].reads and not is_key(outputs[0]):
+            outputs = [_changed(sites[path], outputs[0], is_outside & is_changed)]
+        return outputs, record
+
+    def evaluate(is_changed: Array) -> tuple[list[Array], Array]:
+        watchers = {path: partial(watch, path, is_changed) for path in sites}
+        blank = jnp.full((len(rows), 2), -jnp.inf, default_float())
+        return jaxprs.replay_watching(jaxpr, args, watchers, blank)
+
+    outputs, records = lax.map(evaluate, jnp.array([False, True]))
+    matters = jnp.array([(x[0] != x[1]).any() for x in outputs]).any()
+    return [
+        _check(use, -low, high, matters) for use, (low, high) in zip(rows, records[0], strict=True)
+    ]
+
+
+def _use(jaxpr: Jaxpr, path: Path, eqn: JaxprEqn, size: int, names: list[str]) -> _Use:
+    reads = eqn.primitive.name in ("gather", "dynamic_slice")
+    outer = next(each for each in jaxpr.eqns if id(each) == path[0])
+    operands = outer.invars[1:] if outer is eqn and eqn.primitive.name != "jit" else outer.invars
+    needed = set(map(id, operands))
+    for each in reversed(jaxpr.eqns):
+        if needed.intersection(map(id, each.outvars)):
+            needed.update(map(id, each.invars))
+    pairs = zip(names, jaxpr.jaxpr.invars, strict=True)
+    sources = [name for name, var in pairs if name and id(var) in needed]
+    source = sources[0] if len(sources) == 1 else "The model"
+    return _Use(size, reads, source, jaxprs.source_line(outer))
+
+
+def _changed(eqn: JaxprEqn, value: Array, where: Array) -> PyTree:
+    if eqn.primitive.name == "gather":
+        offsets = eqn.params["dimension_numbers"].offset_dims
+        where = jnp.expand_dims(where, offsets)
+    other = ~value if value.dtype == bool else (jnp.nan_to_num(value) + 1).astype(value.dtype)
+    return jax.lax.select(jnp.broadcast_to(where, value.shape), other, value)
+
+
+def _check(use: _Use, low: Array, high: Array, matters: Array) -> Check:
+    # Dropping an index is a common way to pad, so that is a fault only for codes that start at 1.
+    is_outside = (low < 0) | (high >= use.size)
+    is_fault = is_outside & matters if use.reads else (low >= 1) & (high == use.size)
+    source = use.source.replace("{", "{{").replace("}", "}}")
+    message = (
+        f"{source} gives the index {{size:.0f}} into an axis of size {use.size}"
+        f"{f' ({use.line})' * bool(use.line)}. Indices start at 0, so subtract 1 from codes that "
+        'start at 1. If the excess is padding, say so with x.at[index].get(mode="clip").'
     )
-
-
-def _uses(program: Any, given: Sequence[Any]) -> Iterator[Use]:
-    jaxpr = program.jaxpr
-    # What each variable holds: one source, or one for each entry along its last axis.
-    origins = [*given, *([Use(value, 0)] for value in program.consts)]
-    variables = (*jaxpr.invars, *jaxpr.constvars)
-    held = {id(v): o for v, o in zip(variables, origins, strict=True) if _is_integer(v)}
-    for eqn in jaxpr.eqns:
-        name, inputs = eqn.primitive.name, [held.get(id(atom)) for atom in eqn.invars]
-        if not any(inputs) or not eqn.outvars:
-            continue
-        first, last, result = inputs[0], eqn.invars[-1], id(eqn.outvars[0])
-        constant = int(last.val) if isinstance(last, Literal) and _is_whole_scalar(last) else None
-        if name in _KEEPS_VALUES and first and len(first) == 1 and _is_integer(eqn.outvars[0]):
-            held[result] = first
-        elif name in ("add", "sub") and first and constant is not None:
-            shift = constant if name == "add" else -constant
-            held[result] = [use and use._replace(offset=use.offset + shift) for use in first]
-        elif name == "select_n" and _wraps_negatives(inputs[1:]):
-            held[result] = inputs[1]
-        elif name == "concatenate" and eqn.outvars[0].aval.shape[-1] == len(inputs):
-            if all(atom.aval.shape[-1] == 1 for atom in eqn.invars):
-                held[result] = [origin[0] if origin else None for origin in inputs]
-        elif name == "gather" and eqn.params["mode"].name == "PROMISE_IN_BOUNDS":
-            axes, shape = eqn.params["dimension_numbers"].start_index_map, eqn.invars[0].aval.shape
-            if len(inputs[1] or ()) == len(axes):
-                pairs = zip(inputs[1] or (), axes, strict=True)
-                yield from (use._replace(size=shape[axis]) for use, axis in pairs if use)
-        elif name in ("jit", "pjit"):
-            yield from _uses(eqn.params["jaxpr"], inputs)
-
-
-def _wraps_negatives(cases: list[Any]) -> bool:
-    """JAX chooses between an index and that index plus the size."""
-    if len(cases) != 2 or not all(case and len(case) == 1 for case in cases):
-        return False
-    (plain,), (wrapped,) = cases
-    return plain.source is wrapped.source and plain.offset < wrapped.offset
-
-
-def _is_integer(atom: Any) -> bool:
-    return getattr(atom.aval.dtype, "kind", "") in ("i", "u")
-
-
-def _is_whole_scalar(atom: Any) -> bool:
-    return _is_integer(atom) and atom.aval.shape == ()
-
-
-def require_in_range(uses: Sequence[Use], data: PyTree) -> None:
-    leaves = jax.tree.leaves_with_path(data) if uses else []
-    for source, offset, size in uses:
-        name, values = "An array that the model closes over", source
-        if type(source) is int:
-            name, values = f"data{jax.tree_util.keystr(leaves[source][0])}", leaves[source][1]
-        if is_traced(values) or np.size(values) == 0:
-            continue
-        low, high = (int(end(np.asarray(values))) + offset for end in (np.min, np.max))
-        if high >= size or low < -size:
-            raise IndexError(
-                f"{name} gives the index {high if high >= size else low} into an axis of size "
-                f"{size}. Indices start at 0, so subtract 1 from codes that start at 1. If the "
-                'excess is padding, say so with x.at[index].get(mode="clip").'
-            )
+    # JAX has already added the size to a negative index.
+    return Check(2.0 * is_fault, jnp.where(low < 0, low - use.size, high), message, "bad_index")

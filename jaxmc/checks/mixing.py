@@ -46,10 +46,10 @@ class Mixing:
     def rhat(self) -> np.ndarray:
         return np.sqrt(1 - 1 / self.total.count + self.between / self.within)
 
-    def _by_team(self, values: np.ndarray) -> np.ndarray:
+    def _by_group(self, values: np.ndarray) -> np.ndarray:
         """Means over chains that interact, which leaves independent units."""
-        teams = self.settings.num_chains // self.settings.team
-        return values.reshape(len(values), teams, -1).mean(2) if teams > 1 else values
+        groups = self.settings.num_chains // self.settings.group_size
+        return values.reshape(len(values), groups, -1).mean(2) if groups > 1 else values
 
     def ess(self, level: float = 0.5) -> np.ndarray:
         """The effective sample size, or with a smaller `level` an upper confidence limit."""
@@ -59,50 +59,52 @@ class Mixing:
             squares = means.var(1) * count / special.chdtri(count - 1, level)
             return count * self.variance / squares
 
-        by_team = from_means(self._by_team(self.total.mean), min(level, self._level))
-        return np.minimum(from_means(self.total.mean, level), by_team)
+        by_group = from_means(self._by_group(self.total.mean), min(level, self._level))
+        return np.minimum(from_means(self.total.mean, level), by_group)
 
     def most_ess(self) -> np.ndarray:
         return self.ess(self._level)
 
-    def disagrees(self) -> np.ndarray:
-        """Where chains differ too much, remember their starts, or one is off on its own."""
+    def differs(self) -> np.ndarray:
+        """Where the chains' means differ too much."""
         count, num_chains = self.total.count, self.settings.num_chains
         surely_between = (
             self.between * (num_chains - 1) / special.chdtri(num_chains - 1, self._level)
         )
         # Independent draws would put 1 / count between chains.
         too_far = surely_between / self.within > _MOST_DISAGREEMENT + 1 / count
-        return (too_far & (count > 1)) | self._remembers_start() | self.strays().any(1)
+        return too_far & (count > 1)
 
-    def _remembers_start(self) -> np.ndarray:
+    def remembers_start(self) -> np.ndarray:
         """Nested R-hat (Margossian et al. 2024), judged by its F distribution."""
         groups = self.settings.num_chains // SUPERCHAIN
-        if not self.settings.has_superchains or self.settings.team > 1 or groups < 4:
+        if not self.settings.has_superchains or self.settings.group_size > 1 or groups < 4:
             return np.zeros(len(self.within), bool)
         means = self.total.mean[:, : groups * SUPERCHAIN].reshape(-1, groups, SUPERCHAIN)
         across, inside = means.mean(2).var(1, ddof=1), means.var(2, ddof=1).mean(1)
         chance = special.fdtrc(groups - 1, groups * (SUPERCHAIN - 1), SUPERCHAIN * across / inside)
         return (chance < self._level) & (across - inside / SUPERCHAIN > 0.02 * self.variance)
 
+    def gaps(self) -> np.ndarray:
+        """How far each chain's mean is from the median one, in the sd of a typical chain."""
+        means, spreads = self.total.mean, np.sqrt(self.total.deviance / self.total.count)
+        return abs(means - np.median(means, 1, keepdims=True)) / np.median(spreads, 1)[:, None]
+
     def strays(self) -> np.ndarray:
         """For each number and chain, whether that chain's mean is far from where the rest range."""
         means = self.total.mean
         if self.settings.num_chains < 8 or self.total.count < 50:
             return np.zeros(means.shape, bool)
-        gaps = np.abs(means - np.median(means, 1, keepdims=True))
-        spreads = np.sqrt(self.total.deviance / self.total.count)
-        typical = np.median(spreads, 1, keepdims=True)
+        gaps, spreads = self.gaps(), np.sqrt(self.total.deviance / self.total.count)
+        spreads = spreads / np.median(spreads, 1, keepdims=True)
         usual_gap = np.median(gaps, 1, keepdims=True)
         # A chain that is merely on a long excursion has a wide spread of its own. So has one that
         # found another mode part way, but its gap is then beyond anything that the others show.
-        reach = np.minimum(
-            3 * np.maximum(typical, spreads) + 12 * usual_gap, typical + 40 * usual_gap
-        )
-        return (gaps > reach) & (typical > 0) & (usual_gap > 0)
+        reach = np.minimum(3 * np.maximum(1, spreads) + 12 * usual_gap, 1 + 40 * usual_gap)
+        return (gaps > reach) & np.isfinite(usual_gap) & (usual_gap > 0)
 
     def _changes(self, before: np.ndarray, after: np.ndarray, least: np.ndarray) -> np.ndarray:
-        change = self._by_team(after - before)
+        change = self._by_group(after - before)
         count = change.shape[1]
         if self.early.count == 0 or count < 3:
             return np.zeros(len(change), bool)

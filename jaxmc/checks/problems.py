@@ -1,7 +1,6 @@
 """The verdict on a run: what is wrong with it, and the next thing to try."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -9,10 +8,12 @@ import jax
 import numpy as np
 
 from jaxmc import diagnostics
-from jaxmc.checks import rounding
+from jaxmc.checks import probes
 from jaxmc.checks.mixing import Mixing
-from jaxmc.core.pytrees import PyTree, leaf_names, rows
-from jaxmc.state.moments import Layout
+from jaxmc.core.pytrees import PyTree, instances, leaf_names, rows
+from jaxmc.kernels.base import Judge
+from jaxmc.model.findings import Problem, listed
+from jaxmc.state.layout import Layout, unwrapped
 from jaxmc.state.run import Run, Settings
 
 LEAST_ESS = 400
@@ -21,31 +22,8 @@ _MOST_NAN = 0.05
 _LEAST_STEPS_TO_FREEZE = 100
 # With fewer chains, their means say too little, and the draws themselves are cheap to analyse.
 _FEW_CHAINS = 16
-_LEAST_ROUND_TRIPS_PER_CHAIN = 2
-_MOST_UNRENEWED = 0.15
-
-
-class SamplingWarning(UserWarning):
-    """Issued for each problem that a run finds."""
-
-
-@dataclass(frozen=True)
-class Problem:
-    """Something that makes a result doubtful. `batch` indexes the data set of a mapped run."""
-
-    kind: str
-    message: str
-    batch: tuple[int, ...] = ()
-
-    def __str__(self) -> str:
-        return f"{self.kind}: {self.message}"
-
-
-def _listed(items: Any, most: int = 8) -> str:
-    items = list(items)
-    return ", ".join(map(str, items[:most])) + f" and {len(items) - most} more" * (
-        len(items) > most
-    )
+#: Failed checks that leave nothing else worth saying, and that stop a run where they can.
+FATAL = ("bad_index", "invalid_density", "nan_gradient", "failed_check")
 
 
 class Verdict:
@@ -53,11 +31,12 @@ class Verdict:
 
     def __init__(self, run: Run, settings: Settings, layout: Layout, draws: PyTree) -> None:
         self.run, self.settings, self.layout = run, settings, layout
-        total, early = (jax.tree.map(np.float64, m) for m in (run.tally.total, run.tally.early))
+        total, early = (jax.tree.map(np.float64, m) for m in (run.moments.total, run.moments.early))
         self.total, self.mixing = total, Mixing(total, early, settings)
-        self.size = layout.kept.size
+        self.size = layout.num_rows
         kinds = [[leaf.dtype.kind == "f"] * leaf.size for leaf in layout.kept.leaves]
-        self.is_real = np.array([flag for flags in kinds for flag in flags], bool)
+        self.is_real = np.array([flag for flags in kinds for flag in flags], bool)[layout.numbers]
+        self.judges = instances(run.kernel, Judge)
         self.draws = draws if self.reads_draws(settings) else None
 
     @staticmethod
@@ -67,7 +46,7 @@ class Verdict:
     def _names(self, flags: np.ndarray, order: np.ndarray | None = None) -> str:
         found = np.flatnonzero(flags)
         found = found if order is None else found[np.argsort(order[found])]
-        shown = [self.layout.kept.name(int(row)) for row in found[:4]]
+        shown = [self.layout.name(int(row)) for row in found[:4]]
         return ", ".join(shown) + f" and {len(found) - 4} more" * (len(found) > 4)
 
     def _stats(self, wanted: str) -> Iterator[tuple[str, np.ndarray]]:
@@ -79,7 +58,11 @@ class Verdict:
                 yield f" in block {block!r}" * bool(block), self.total.stats[span].mean(0)
 
     def _from_draws(self, diagnostic: Any) -> np.ndarray:
-        return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(diagnostic(self.draws))])
+        draws = unwrapped(
+            self.draws, self.layout, self.layout.mean_and_std(*self.total.pooled())[0]
+        )
+        values = [np.ravel(leaf) for leaf in jax.tree.leaves(diagnostic(draws))]
+        return np.concatenate(values)[self.layout.numbers]
 
     def ess(self, optimistic: bool = False) -> np.ndarray:
         """Each kept number's effective sample size; infinite for one that is constant."""
@@ -95,51 +78,37 @@ class Verdict:
     @cached_property
     def problems(self) -> tuple[Problem, ...]:
         with np.errstate(all="ignore"):
-            if fatal := tuple(self._fatal()):
-                return fatal
+            failed = [check.problem for check in self.run.checks if check.severity > 1]
+            for kind in FATAL:
+                if fatal := tuple(problem for problem in failed if problem.kind == kind):
+                    return fatal
+            if self.total.count == 0:
+                message = "The run stopped before any draw. Go on with jaxmc.resume."
+                return (Problem("no_draws", message),)
+            # Several probes may find one fault, and its mend is the same.
+            probed = {problem.kind: problem for problem in (*self._precision(), *failed[::-1])}
             chains = (self._constant, self._frozen, self._duplicated, self._lost_mode)
-            groups = (self._precision, *chains, self._mixing, self._steps, self._ladder)
+            groups = (probed.values, *chains, self._mixing, self._steps, self._of_kernel)
             return tuple(problem for group in groups for problem in group())
-
-    def _fatal(self) -> Iterator[Problem]:
-        """Problems that leave nothing else worth saying."""
-        for check in self.run.checks:
-            if check.severity > 1:
-                yield Problem("failed_check", check.message.format(size=float(check.size)))
-        if self.total.count == 0:
-            yield Problem("no_draws", "The run stopped before any draw. Go on with jaxmc.resume.")
-        elif np.isnan(self.run.rounding):
-            yield Problem(
-                "invalid_density",
-                "log_density is not finite at the start of some chain, or is +inf somewhere. Look "
-                "for missing values in the data and for limits that constraints= should declare. "
-                "Outside jit and vmap the same call raises an error with the details.",
-            )
 
     def _precision(self) -> Iterator[Problem]:
         dtype = np.dtype(self.settings.dtype)
         mean, sd = (values[: self.size] for values in self.total.pooled())
-        narrow = self.is_real & (sd > 0) & rounding.is_narrow(mean, sd, dtype)
-        # A kept value may be constant up to rounding, as the sum of a simplex is, with no harm.
-        narrow &= rounding.is_too_narrow(self.run.states.position) or self.settings.num_chains < 8
-        noise = float(self.run.rounding)
-        if self.layout.has_density:
-            noise = max(noise, rounding.least_noise(self.total.mean[-1], dtype))
-        if narrow.any() or noise > rounding.MOST_NOISE:
-            what = f"{self._names(narrow)}, whose spread is a few representable numbers"
-            what = what if narrow.any() else f"the log density, whose rounding error is {noise:.2g}"
-            mend = "Rescale the model, centre the data or drop large constants from the density."
-            if dtype == np.float32:
-                mend = "Use float64: leave dtype=None outside jit, or use jax.enable_x64(True)."
-            yield Problem("precision", f"{dtype} is too coarse for {what}. {mend}")
+        narrow = self.is_real & (sd > 0) & probes.is_narrow(mean, sd, dtype)
+        # More chains are judged by their positions. A kept value may be constant up to rounding,
+        # as the sum of a simplex is, with no harm.
+        if narrow.any() and self.settings.num_chains < probes.LEAST_CHAINS_FOR_WIDTH:
+            yield Problem("precision", probes.too_narrow(self._names(narrow), dtype))
 
     def _constant(self) -> Iterator[Problem]:
         is_constant = (self.mixing.variance == 0)[: self.size]
-        spans = [span for span in self.layout.kept.spans if span.stop > span.start]
         whole = np.zeros(self.size, bool)
-        for span in spans:
+        for span in self.layout.kept.spans:
             whole[span] = is_constant[span].all() & self.is_real[span]
-        if whole.any() or is_constant.all():
+        # A value that `keep` derives may be constant although every variable moves.
+        leaves = [x for x in jax.tree.leaves(self.run.states.position) if x.dtype.kind == "f"]
+        is_stuck = not leaves or any((x == x[..., :1]).all() for x in leaves if x.size)
+        if is_stuck and (whole.any() or is_constant.all()):
             yield Problem(
                 "constant",
                 f"Every draw of {self._names(whole if whole.any() else is_constant)} is the same, "
@@ -161,7 +130,7 @@ class Verdict:
             yield Problem(
                 "frozen_chains",
                 f"{frozen.sum()} of {frozen.size} chains never moved: "
-                f"{_listed(np.flatnonzero(frozen), 20)}. Start them elsewhere, or use a smaller "
+                f"{listed(np.flatnonzero(frozen), 20)}. Start them elsewhere, or use a smaller "
                 "step or a kernel that tunes itself.",
             )
         else:
@@ -176,7 +145,7 @@ class Verdict:
             if usual * num_steps > 200 and (sticky := np.flatnonzero(acceptance < least)).size:
                 yield Problem(
                     "sticky_chains",
-                    f"Chains {_listed(sticky)} accepted far less often than the rest"
+                    f"Chains {listed(sticky)} accepted far less often than the rest"
                     f"{block}, so part of the posterior is too narrow for the steps and is "
                     f"sampled badly.{self._sharpest(-acceptance)} Write hierarchical parts "
                     "non-centred, or use jaxmc.hmc().",
@@ -194,16 +163,16 @@ class Verdict:
         if (copies := np.delete(moving, np.unique(marks, return_index=True)[1])).size:
             yield Problem(
                 "duplicated_chains",
-                f"{copies.size} chains are copies of others ({_listed(copies, 20)}), so every ESS "
+                f"{copies.size} chains are copies of others ({listed(copies, 20)}), so every ESS "
                 "is too high. Draw all random numbers from the key that your function is given.",
             )
 
     def _lost_mode(self) -> Iterator[Problem]:
         # A chain or two may stall anywhere; a tenth of them stalling marks a mode.
-        if (lost := self.run.watch.lost_to_mode).mean() > 0.1:
+        if (lost := self.run.warmup.lost_to_mode).mean() > 0.1:
             yield Problem(
                 "lost_mode",
-                f"Chains {_listed(np.flatnonzero(lost))} settled in another, lower mode and were "
+                f"Chains {listed(np.flatnonzero(lost))} settled in another, lower mode and were "
                 "restarted during warm-up. If it may hold real mass, use "
                 "kernel=jaxmc.tempered(jaxmc.hmc()).",
             )
@@ -231,24 +200,28 @@ class Verdict:
 
     def _disagreement(self) -> Iterator[Problem]:
         mixing = self.mixing
-        disagrees, rhat = mixing.disagrees(), mixing.rhat()
+        differs, rhat = mixing.differs(), mixing.rhat()
         if self.draws is not None:
             ranked = self._from_draws(diagnostics.rhat)
             rhat[: self.size] = np.fmax(rhat[: self.size], ranked)
-            disagrees[: self.size] |= ranked > 1.1
-        if disagrees.any():
-            strays = np.flatnonzero(mixing.strays().any(0))
-            apart = f" Chains {_listed(strays)} are far from the rest." if strays.size else ""
-            is_tempered = any(self._stats("round_trips"))
-            mend = "a reference with a peak near each"
-            mend = mend if is_tempered else "kernel=jaxmc.tempered(jaxmc.hmc())"
-            yield Problem(
-                "chains_disagree",
-                f"The chains disagree about {self._names(disagrees, -rhat)} (R-hat up to "
-                f"{np.nanmax(rhat[disagrees]):.3g}).{apart} Run longer. If that does not help, the "
-                "posterior is improper or unidentified, or has separated modes, whose weights "
-                f"need {mend}.",
-            )
+            differs[: self.size] |= ranked > 1.1
+        remembers, strays = mixing.remembers_start(), mixing.strays()
+        if not (disagrees := differs | remembers | strays.any(1)).any():
+            return
+        signs = [f"R-hat is up to {np.nanmax(rhat[differs]):.3g}"] if differs.any() else []
+        if remembers.any():
+            signs.append("chains that started together are still closer to each other than chance")
+        if strays.any():
+            chains, gap = listed(np.flatnonzero(strays.any(0))), mixing.gaps()[strays].max()
+            signs.append(f"the means of chains {chains} are up to {gap:.2g} sd from the rest")
+        mend = "a reference with a peak near each"
+        mend = mend if self.judges else "kernel=jaxmc.tempered(jaxmc.hmc())"
+        yield Problem(
+            "chains_disagree",
+            f"The chains disagree about {self._names(disagrees, -rhat)}: {'; '.join(signs)}. Run "
+            "longer. If that does not help, the posterior is improper or unidentified, or has "
+            f"heavy tails, or has separated modes, whose weights need {mend}.",
+        )
 
     def _effective_draws(self) -> Iterator[Problem]:
         ess = self.ess()
@@ -282,41 +255,17 @@ class Verdict:
                     "nan_proposals",
                     f"{rate.mean():.0%} of proposals{block} gave NaN and were rejected, which is "
                     "right only if the density is zero there. Declare the limits of "
-                    f"{_listed(leaf_names(self.run.states.position), 4)} in constraints=.",
+                    f"{listed(leaf_names(self.run.states.position), 4)} in constraints=.",
                 )
 
-    def _ladder(self) -> Iterator[Problem]:
-        # A few quick states can make many round trips while the rest stay trapped in one mode.
-        for _, rate in self._stats("unrenewed"):
-            if rate.mean() > _MOST_UNRENEWED:
-                yield Problem(
-                    "stuck_ladder",
-                    f"{rate.mean():.0%} of the draws come from states that had not been at the "
-                    "reference for half the run, so the weights of modes and the evidence have "
-                    "not settled. Raise num_warmup. If that does not help, a mode is too narrow "
-                    "to enter and leave: give a reference with a peak near every mode.",
-                )
-        for _, rate in self._stats("unknown_mode"):
-            if rate.any():
-                yield Problem(
-                    "late_mode",
-                    f"Chains {_listed(np.flatnonzero(rate))} reached a high mode that warm-up had "
-                    "not found, so its weight and the evidence are too low. Sample again from "
-                    "jaxmc.per_chain(result.last), or raise num_warmup.",
-                )
-        for _, rate in self._stats("round_trips"):
-            trips = rate.mean() * self.total.count * self.settings.thin
-            if trips < _LEAST_ROUND_TRIPS_PER_CHAIN:
-                yield Problem(
-                    "few_round_trips",
-                    f"Each chain made {trips:.1f} round trips between reference and target, too "
-                    "few to trust the weights of modes or the evidence. Raise num_draws or "
-                    "num_levels, or give a reference closer to the posterior.",
-                )
+    def _of_kernel(self) -> Iterator[Problem]:
+        stats = self.layout.stats.unravel(self.total.stats.T)
+        for judge in self.judges:
+            yield from judge.problems(stats, int(self.total.count) * self.settings.thin)
 
     def _sharpest(self, rate: np.ndarray) -> str:
         """Names the variable whose chain means best predict which chains fail."""
         means = self.total.mean[: self.size]
         centred = (means - means.mean(1, keepdims=True)) / means.std(1, keepdims=True)
         association = np.nan_to_num(np.abs(centred @ (rate - rate.mean())))
-        return f" They go most with {self.layout.kept.name(int(association.argmax()))}."
+        return f" They go most with {self.layout.name(int(association.argmax()))}."

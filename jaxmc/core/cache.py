@@ -1,24 +1,37 @@
 """Compile programs in the background and keep them, so that compiling overlaps other work."""
 
-import contextlib
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, partial
-from typing import Any
+from functools import cache
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxmc.core.pytrees import PyTree, full_precision
+from jaxmc.core.pytrees import PyTree, precision, shapes_of
 
-_REMEMBERED = 128
-_compiled: OrderedDict[Any, Future[Any]] = OrderedDict()
+T = TypeVar("T")
+
+_MOST_REMEMBERED = 256
+_remembered: OrderedDict[Hashable, Any] = OrderedDict()
 
 
-def signature(tree: PyTree) -> tuple[Any, ...]:
+def remembered(key: Hashable, make: Callable[[], T]) -> T:
+    """`make()`, or what it gave for an equal key under these settings. No failure is kept."""
+    key = (key, jax.enable_x64.value, jax.default_device.value, jax.default_backend())
+    value = _remembered.pop(key, None)
+    if value is None or (isinstance(value, Future) and value.done() and value.exception()):
+        value = make()
+    _remembered[key] = value
+    while len(_remembered) > _MOST_REMEMBERED:
+        _remembered.popitem(last=False)
+    return value
+
+
+def signature(tree: PyTree) -> Hashable:
+    """All that a compiled program knows about an argument."""
     leaves, structure = jax.tree.flatten(tree)
     return structure, *((np.shape(leaf), getattr(leaf, "dtype", type(leaf))) for leaf in leaves)
 
@@ -32,62 +45,28 @@ def _pool(purpose: str) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(num_cores(), f"jaxmc-{purpose}")
 
 
-@contextlib.contextmanager
-def precision(is_double: bool) -> Iterator[None]:
-    """Compute in float64 or float32, in this thread only."""
-    with jax.enable_x64(is_double), full_precision():
-        yield
-
-
-def in_background(purpose: str, fn: Callable[..., Any], *args: Any) -> Future[Any]:
+def in_background(purpose: str, fn: Callable[..., T], *args: Any) -> Future[T]:
     """Run `fn` in a worker thread under this thread's JAX settings."""
     is_double, device = jax.enable_x64.value, jax.default_device.value
     checks_keys = jax.debug_key_reuse.value
 
-    def work() -> Any:
+    def work() -> T:
         with precision(is_double), jax.default_device(device), jax.debug_key_reuse(checks_keys):
             return fn(*args)
 
     return _pool(purpose).submit(work)
 
 
-def _compiler_options(is_brief: bool) -> dict[str, Any]:
-    if jax.default_backend() != "cpu":
-        return {}
-    # Whole programs already compile side by side, so splitting each only adds work.
-    options: dict[str, Any] = {"xla_cpu_parallel_codegen_split_count": 1}
-    if is_brief:
-        options["xla_backend_optimization_level"] = 0
-    return options
+def compile_soon(fn: jax.stages.Wrapped, *args: PyTree, is_brief: bool = False) -> Future[Any]:
+    """The jitted `fn`, compiled for arguments shaped like `args`.
 
-
-def compile_soon(
-    fn: Callable[..., Any],
-    args: PyTree,
-    digest: str,
-    mesh: Mesh | None = None,
-    is_brief: bool = False,
-    tracing: Callable[[], Any] = contextlib.nullcontext,
-    **fixed: Any,
-) -> Future[Any]:
-    """`fn` compiled for arguments shaped like `args`. `digest` stands for the user's code.
-
-    A program that `is_brief` is left unoptimised, which takes longer than it would save.
-    `tracing` makes a context for the trace, if one is needed.
+    A program that `is_brief` is left unoptimised, which would take longer than it saves.
     """
-    settings = (jax.enable_x64.value, jax.default_device.value)
-    key = (fn, signature(args), digest, settings, *fixed.values())
-    if key not in _compiled:
-        # Every process needs the whole of every output, to make the same decisions.
-        whole = mesh and NamedSharding(mesh, PartitionSpec())
-        options: dict[str, Any] = {"in_shardings": whole, "out_shardings": whole} if mesh else {}
-        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), args)
-        # Only compiling moves to another thread. Tracing runs the user's code, which may use
-        # global state, as NumPyro's handlers do.
-        with tracing():
-            lowered = jax.jit(partial(fn, **fixed), **options).lower(*shapes)
-        _compiled[key] = in_background("compile", lowered.compile, _compiler_options(is_brief))
-    _compiled.move_to_end(key)
-    while len(_compiled) > _REMEMBERED:
-        _compiled.popitem(last=False)
-    return _compiled[key]
+    options: dict[str, Any] = {}
+    if jax.default_backend() == "cpu":
+        # Whole programs already compile side by side, so splitting each only adds work.
+        options["xla_cpu_parallel_codegen_split_count"] = 1
+        options |= {"xla_backend_optimization_level": 0} if is_brief else {}
+    # Only compiling moves to another thread. Tracing runs the user's code, which may use global
+    # state, as NumPyro's handlers do.
+    return in_background("compile", fn.lower(*shapes_of(args)).compile, options)

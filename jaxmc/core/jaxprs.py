@@ -1,15 +1,33 @@
-"""Questions about a function that only its trace can answer."""
+"""Trace a function, and walk or replay its trace."""
 
-import hashlib
-import re
-from collections.abc import Callable
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Literal
 
-from jaxmc.core.pytrees import PyTree, is_float, is_key
+from jaxmc.core.pytrees import PyTree, is_float
+
+#: A jaxpr, with its constants if it has any. The class differs between JAX versions.
+Jaxpr = Any
+#: The calls that lead to an equation, and last that equation, each by its `id`.
+Path = tuple[int, ...]
+
+#: Primitives whose value is that of the jaxpr in this parameter.
+CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+# What a `while` loop is taken to cost, in passes of its body: an ODE solver's usual step count.
+_ASSUMED_PASSES = 50
 
 
 def trace(fn: Callable[..., Any], *examples: PyTree, **options: Any) -> Any:
@@ -18,24 +36,202 @@ def trace(fn: Callable[..., Any], *examples: PyTree, **options: Any) -> Any:
     return jax.make_jaxpr(lambda *args: fn(*args), **options)(*examples)
 
 
-def own_constants(program: Any) -> list[Any]:
-    """The program's constants, with NumPy arrays copied.
+def constants(jaxpr: Jaxpr) -> list[Any]:
+    return list(getattr(jaxpr, "consts", ()))
 
-    JAX converts a closed-over NumPy array once and reuses the result for as long as anything
-    holds it, even after the precision has changed. So nothing that is kept may hold the original.
+
+def bare(jaxpr: Jaxpr) -> Jaxpr:
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def inner_jaxprs(value: Any) -> Iterator[Jaxpr]:
+    """The jaxprs among an equation's parameters."""
+    if hasattr(value, "eqns"):
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for entry in value.values() if isinstance(value, dict) else value:
+            yield from inner_jaxprs(entry)
+
+
+def equations(jaxpr: Jaxpr, path: Path = ()) -> Iterator[tuple[Path, JaxprEqn]]:
+    """Every equation, those inside calls, loops and branches too."""
+    for eqn in jaxpr.eqns:
+        yield (*path, id(eqn)), eqn
+        for inner in inner_jaxprs(eqn.params):
+            yield from equations(inner, (*path, id(eqn)))
+
+
+def forget_conversions(jaxpr: Jaxpr) -> None:
+    """Make the next trace read the NumPy arrays that this one closed over afresh.
+
+    JAX converts such an array once and reuses the copy for as long as anything holds it, even
+    after the array or the precision has changed. It forgets a copy when a weak reference to it
+    fires, so firing that reference drops this one entry and leaves JAX's caches alone.
     """
-    return [np.array(value) if isinstance(value, np.ndarray) else value for value in program.consts]
+    arrays = constants(jaxpr)
+    for _, eqn in equations(jaxpr):
+        arrays += [atom.val for atom in eqn.invars if isinstance(atom, Literal)]
+        arrays += [value for inner in inner_jaxprs(eqn.params) for value in constants(inner)]
+    for array in arrays:
+        for reference in weakref.getweakrefs(array) if isinstance(array, np.ndarray) else ():
+            if type(reference.__callback__).__module__ == "nanobind":
+                reference.__callback__(reference)
+
+
+def own_constants(jaxpr: Jaxpr) -> list[Any]:
+    """The constants, with NumPy arrays copied so that no later change reaches them."""
+    return [np.array(x) if isinstance(x, np.ndarray) else x for x in constants(jaxpr)]
+
+
+def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+    """The outputs of one equation."""
+    with eqn.ctx.manager:
+        outputs = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return list(outputs) if eqn.primitive.multiple_results else [outputs]
+
+
+def replay(
+    jaxpr: Jaxpr, args: Sequence[Any], apply: Callable[[JaxprEqn, list[Any]], list[Any]] = bind
+) -> list[Any]:
+    """Evaluate a jaxpr, with `apply` giving each equation's outputs."""
+    inputs = (*bare(jaxpr).constvars, *bare(jaxpr).invars)
+    known = dict(zip(inputs, (*constants(jaxpr), *args), strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else known[atom]
+
+    for eqn in jaxpr.eqns:
+        known.update(zip(eqn.outvars, apply(eqn, [*map(read, eqn.invars)]), strict=True))
+    return [*map(read, bare(jaxpr).outvars)]
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's inputs are constants, and how many are carried."""
+    body = bare(eqn.params["jaxpr"])
+
+    def unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    num_carried = unscanned(eqn.outvars, body.outvars)
+    return unscanned(eqn.invars, body.invars) - num_carried, num_carried
+
+
+def replay_watching(
+    jaxpr: Jaxpr,
+    args: Sequence[Any],
+    watchers: dict[Path, Callable[[list[Any], Array], tuple[list[Any], Array]]],
+    record: Array,
+) -> tuple[list[Any], Array]:
+    """Evaluate a jaxpr with some equations replaced by watchers, which also update a record.
+
+    The record is carried through the calls, loops and branches that lead to a watcher.
+    """
+    on_the_way = {path[:length] for path in watchers for length in range(len(path))}
+
+    def run(jaxpr: Jaxpr, at: Path, record: Array, *args: Any) -> tuple[list[Any], Array]:
+        def apply(eqn: JaxprEqn, args: list[Any]) -> list[Any]:
+            nonlocal record
+            path = (*at, id(eqn))
+            if path in watchers:
+                outputs, record = watchers[path](args, record)
+            elif path in on_the_way:
+                outputs, record = descend(eqn, path, record, args)
+            else:
+                outputs = bind(eqn, args)
+            return outputs
+
+        return replay(jaxpr, args, apply), record
+
+    def descend(eqn: JaxprEqn, at: Path, record: Array, args: list[Any]) -> Any:
+        name, params = eqn.primitive.name, eqn.params
+        if name in CALLS:
+            return run(params[CALLS[name]], at, record, *args)
+        if name == "cond" and not params.get("branches_platforms"):
+            branches = [lambda b=b: run(b, at, record, *args[1:]) for b in params["branches"]]
+            return lax.switch(args[0], branches)
+        if name == "while":
+            body, carry = np.cumsum([params["cond_nconsts"], params["body_nconsts"]])
+            return lax.while_loop(
+                lambda c: replay(params["cond_jaxpr"], args[:body] + c[0])[0],
+                lambda c: run(params["body_jaxpr"], at, c[1], *args[body:carry], *c[0]),
+                (args[carry:], record),
+            )
+        if name == "scan":
+            fixed, carried = scan_counts(eqn)
+
+            def step(c: Any, slices: list[Any]) -> Any:
+                outputs, record = run(params["jaxpr"], at, c[1], *args[:fixed], *c[0], *slices)
+                return (outputs[:carried], record), outputs[carried:]
+
+            start, scanned = (args[fixed : fixed + carried], record), args[fixed + carried :]
+            (last, record), stacked = lax.scan(
+                step, start, scanned, params["length"], params["reverse"]
+            )
+            return last + stacked, record
+        return bind(eqn, args), record
+
+    return run(jaxpr, (), record, *args)
+
+
+def calls_back(jaxpr: Jaxpr, least_bytes: int = 0) -> bool:
+    """Whether it calls Python code with numbers at least this wide. Branches count only for 0."""
+    for eqn in jaxpr.eqns:
+        widths = [
+            np.dtype(v.aval.dtype).itemsize
+            for v in (*eqn.invars, *eqn.outvars)
+            if "callback" in eqn.primitive.name
+        ]
+        if widths and max(widths) >= least_bytes and not eqn.primitive.name.startswith("debug"):
+            return True
+        inner = () if least_bytes and eqn.primitive.name == "cond" else inner_jaxprs(eqn.params)
+        if any(calls_back(each, least_bytes) for each in inner):
+            return True
+    return False
+
+
+def work(jaxpr: Jaxpr) -> float:
+    """Roughly how many numbers one evaluation computes."""
+    total = 0.0
+    for eqn in jaxpr.eqns:
+        name, inner = eqn.primitive.name, [*map(work, inner_jaxprs(eqn.params))]
+        sizes = [getattr(atom.aval, "size", 1) for atom in (*eqn.invars, *eqn.outvars)]
+        if inner and not name.startswith("scatter"):
+            passes = _ASSUMED_PASSES if name == "while" else eqn.params.get("length", 1)
+            total += passes * max(inner)
+        elif name in _PRODUCTS:
+            rows = max(eqn.invars[0].aval.shape[-1:], default=1)
+            cubic = math.sqrt(math.prod(sizes)) if name == "dot_general" else max(sizes) * rows
+            total += cubic / _PRODUCTS[name]
+        elif name not in _FREE:
+            total += sizes[-1] if name.startswith("dynamic_slice") else max(sizes, default=0)
+    return total
+
+
+# Matrix operations, with the multiplications that they do in the time of one elementwise result.
+_PRODUCTS = {"dot_general": 4, "cholesky": 4, "triangular_solve": 2, "lu": 2, "eigh": 0.2}
+_FREE = {"broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "dynamic_update_slice"}
+
+
+def source_line(eqn: JaxprEqn) -> str:
+    """Where the user's code asked for an equation, as `file:line`; empty if that is not known."""
+    frames = getattr(eqn.source_info.traceback, "frames", ())
+    ours = __file__.removesuffix("core/jaxprs.py")
+    for frame in frames:
+        if "-packages" not in frame.file_name and not frame.file_name.startswith(ours):
+            return f"{frame.file_name.rpartition('/')[2]}:{frame.line_num}"
+    return ""
 
 
 def open_closure(fn: Callable[[], Any]) -> tuple[Callable[[list[Any]], Any], list[Any]]:
     """Split `fn` into `(opened, closed_over)` with `opened(closed_over) == fn()`."""
-    program, shapes = trace(fn, return_shape=True)
+    jaxpr, shapes = trace(fn, return_shape=True)
     structure = jax.tree.structure(shapes)
 
     def opened(closed_over: list[Any]) -> Any:
-        return jax.tree.unflatten(structure, jax.core.eval_jaxpr(program.jaxpr, closed_over))
+        return jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr.jaxpr, closed_over))
 
-    return opened, own_constants(program)
+    forget_conversions(jaxpr)
+    return opened, constants(jaxpr)
 
 
 def concrete(value: Any) -> Any:
@@ -57,65 +253,32 @@ def refusing_derivative(message: str) -> Callable[[Any], Any]:
     return lambda tree: jax.tree.map(guard_leaf, tree)
 
 
-def reached_outputs(
-    program: Any, flags: list[bool], is_source: Callable[[Any], bool] = lambda eqn: False
-) -> list[bool]:
-    """Which outputs of a jaxpr may depend on the flagged inputs, or on source equations."""
-    reached = {id(var) for var, flag in zip(program.jaxpr.invars, flags, strict=True) if flag}
-    for eqn in program.jaxpr.eqns:
-        if is_source(eqn) or any(id(atom) in reached for atom in eqn.invars):
+def reached_outputs(jaxpr: Jaxpr, flags: list[bool]) -> list[bool]:
+    """Which outputs of a jaxpr may depend on the flagged inputs."""
+    reached = {id(var) for var, flag in zip(bare(jaxpr).invars, flags, strict=True) if flag}
+    for eqn in jaxpr.eqns:
+        if any(id(atom) in reached for atom in eqn.invars):
             reached.update(map(id, eqn.outvars))
-    return [id(atom) in reached for atom in program.jaxpr.outvars]
+    return [id(atom) in reached for atom in bare(jaxpr).outvars]
 
 
 def used_leaves(fn: Callable[[PyTree], Any], argument: PyTree) -> list[bool]:
     """For each leaf of the argument, whether `fn`'s result may depend on it."""
-    program, indices = trace(fn, argument), range(len(jax.tree.leaves(argument)))
-    return [any(reached_outputs(program, [other == i for other in indices])) for i in indices]
+    jaxpr, indices = trace(fn, argument), range(len(jax.tree.leaves(argument)))
+    return [any(reached_outputs(jaxpr, [other == i for other in indices])) for i in indices]
 
 
-def calls_back(program: Any) -> bool:
-    """Whether it calls Python code, which is not part of the trace and so escapes its digest."""
-    if isinstance(program, tuple | list):
-        return any(map(calls_back, program))
-    return any(
-        "callback" in eqn.primitive.name or calls_back([*eqn.params.values()])
-        for eqn in getattr(program, "eqns", ())
-    )
-
-
-def digest_arrays(tree: PyTree) -> str:
-    """A hash of the shapes, types and contents of the leaves."""
-    digest = hashlib.sha256()
-    for leaf in jax.tree.leaves(tree):
-        array = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
-        digest.update(f"{array.dtype.name}{array.shape}".encode())
-        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()
-
-
-def digest_program(program: Any, with_constants: bool = True) -> str:
-    """A hash of what a jaxpr computes, the same in every process with this version of JAX."""
-    jaxpr = getattr(program, "jaxpr", program)
-    numbers: dict[int, int] = {}
-
-    def name(atom: Any) -> Any:
-        if isinstance(atom, Literal):
-            return np.asarray(atom.val).tobytes()
-        return numbers.setdefault(id(atom), len(numbers))
-
-    def parameter(value: Any) -> Any:
-        if hasattr(value, "eqns"):
-            return digest_program(value)
-        if type(value) is tuple:
-            return [parameter(entry) for entry in value]
-        return None if callable(value) else value
-
-    inputs = (*jaxpr.constvars, *jaxpr.invars)
-    lines: list[Any] = [[(name(v), v.aval.shape, v.aval.dtype.name) for v in inputs]]
-    for eqn in jaxpr.eqns:
-        options = [parameter(value) for key, value in eqn.params.items() if "_fun" not in key]
-        lines.append((eqn.primitive.name, *map(name, (*eqn.invars, *eqn.outvars)), options))
-    constants = getattr(program, "consts", ()) if with_constants else ()
-    lines += [*map(name, jaxpr.outvars), digest_arrays(constants)]
-    return hashlib.sha256(re.sub(r" at 0x\w+", "", repr(lines)).encode()).hexdigest()
+def repeats_in_loop(loop: JaxprEqn, name: str) -> bool:
+    """Whether a loop calls the jitted function of this name with the same arguments each pass."""
+    if loop.primitive.name not in ("scan", "while"):
+        return False
+    is_scan = loop.primitive.name == "scan"
+    body = bare(loop.params["jaxpr" if is_scan else "body_jaxpr"])
+    num_fixed = scan_counts(loop)[0] if is_scan else loop.params["body_nconsts"]
+    varying = set(map(id, body.invars[num_fixed:]))
+    for eqn in body.eqns:
+        if varying.intersection(map(id, eqn.invars)):
+            varying.update(map(id, eqn.outvars))
+        elif eqn.params.get("name") == name:
+            return True
+    return False

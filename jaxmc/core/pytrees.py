@@ -1,32 +1,52 @@
 """Frozen dataclasses that are pytrees, and the few tree operations that all layers share."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import operator
-from typing import Any, TypeVar, dataclass_transform
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, dataclass_transform, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 PyTree = Any
+#: An array of NumPy's or of JAX's, for code that runs both on the host and under `jit`.
+AnyArray = Any
 T = TypeVar("T")
 
-#: Every class made by `pytree`, by name, so that a stored run can be rebuilt without pickle.
-NODE_TYPES: dict[str, type] = {}
+#: The classes that a stored run may hold, by the name that its files give them.
+STORED_TYPES: dict[str, type] = {}
 
 
 def static(**options: Any) -> Any:
-    """A field that belongs to the structure: changing it compiles anew."""
+    """A field of a `pytree` class that is part of its structure: changing it compiles anew."""
     return dataclasses.field(metadata={"static": True}, **options)
 
 
+@overload
+def pytree(cls: type[T], /) -> type[T]: ...
+@overload
+def pytree(*, stored_as: str) -> Callable[[type[T]], type[T]]: ...
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field, static))
-def pytree(cls: type[T]) -> type[T]:
-    """Make `cls` a frozen dataclass whose fields are leaves unless marked `static()`."""
-    NODE_TYPES.setdefault(cls.__name__, cls)
+def pytree(cls: Any = None, /, *, stored_as: str | None = None) -> Any:
+    """Make a class a frozen dataclass whose fields are pytree leaves unless marked `static()`.
+
+    With `@pytree(stored_as="name")`, a saved run knows the class by that name, and `load`
+    rebuilds it. Other classes load as named tuples.
+    """
+    if cls is None:
+        return functools.partial(pytree, stored_as=stored_as)
+    if stored_as is not None:
+        STORED_TYPES[stored_as] = cls
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def stored_name(cls: type) -> str | None:
+    return next((name for name, known in STORED_TYPES.items() if known is cls), None)
 
 
 class Opaque:
@@ -63,14 +83,24 @@ def take(tree: T, index: Any) -> T:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
+def instances(tree: PyTree, cls: type[T]) -> list[T]:
+    """The outermost nodes of a tree that are of this class."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, cls))
+    return [node for node in nodes if isinstance(node, cls)]
+
+
+def shapes_of(tree: T) -> T:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
+
+
 def is_traced(tree: PyTree) -> bool:
     """Whether any leaf stands for a value that is not known yet."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def on_host(tree: T) -> T:
-    """The tree with NumPy leaves. Keys, which NumPy cannot hold, stay as they are."""
-    return jax.tree.map(lambda leaf: leaf if is_key(leaf) else np.asarray(leaf), tree)
+    """The tree with NumPy leaves. Keys and tracers, which NumPy cannot hold, stay as they are."""
+    return jax.tree.map(lambda x: x if is_key(x) or isinstance(x, Tracer) else np.asarray(x), tree)
 
 
 def is_key(leaf: Any) -> bool:
@@ -96,13 +126,22 @@ def default_float() -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64)
 
 
-def full_precision() -> Any:
-    """A context for tracing in which float32 products use every bit.
+@contextlib.contextmanager
+def precision(is_double: bool | None = None) -> Iterator[None]:
+    """The JAX settings that jaxmc's own code is written for, in this thread only.
 
-    GPUs keep 10 bits by default, too few for an acceptance ratio. A CPU always keeps all, and
-    asking it to would only select slower routines.
+    It computes in float64, in float32, or with None in the current type. Float32 products use
+    every bit: GPUs keep 10 by default, too few for an acceptance ratio. A CPU always keeps all,
+    and asking it to would only select slower routines.
     """
-    return jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest")
+    with (
+        jax.enable_x64(jax.enable_x64.value if is_double is None else is_double),
+        jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.disable_jit(False),
+    ):
+        yield
 
 
 def is_float(value: Any) -> bool:

@@ -19,7 +19,7 @@ def draws_of(x: Any) -> PyTree:
                 'This result holds no draws, because it was run with keep="moments". Use '
                 'result.summary(), result.mean and result.std, or sample again without "moments".'
             )
-        x = x.draws
+        x = getattr(x, "unwrapped_draws", x.draws)
     leaves, structure = jax.tree.flatten(x, is_leaf=_is_nested_numbers)
     if not leaves:
         raise ValueError(f"Found no draws in {x!r}. Pass an array shaped (chain, draw, ...).")

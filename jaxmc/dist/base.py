@@ -43,10 +43,10 @@ class Distribution:
     def sample(self, key: Key, sample_shape: Shape | int = ()) -> Array:
         """Independent draws of shape `sample_shape + batch_shape + event_shape`.
 
-        `key` is one JAX key, typed or legacy, or a `jaxmc.noise.Noise`.
+        `key` is one JAX key, typed or legacy, or a `jaxmc.Noise`.
         """
         shape = (sample_shape,) if isinstance(sample_shape, int) else sample_shape
-        return self._draw(Noise.of(key), (*shape, *self.batch_shape))
+        return self._draw(Noise.of(key).fork("sample"), (*shape, *self.batch_shape))
 
     def _draw(self, noise: Noise, shape: Shape) -> Array:
         """Draws of shape `shape + event_shape`."""

@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc.checks.problems import Problem
-from jaxmc.core.cache import precision
-from jaxmc.core.pytrees import PyTree, leaf_names, on_host
+from jaxmc.core.pytrees import PyTree, leaf_names, on_host, precision
 from jaxmc.gradients.estimate import Estimate
 from jaxmc.gradients.expectation import means_by_chain
+from jaxmc.model.findings import Problem
 from jaxmc.model.target import Target
 from jaxmc.run.result import Result
 

@@ -2,9 +2,11 @@
 
 import jax
 
-from jaxmc.checks.problems import Problem
 from jaxmc.core.pytrees import PyTree, pytree, static
-from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.base import (
+    Kernel,
+)
+from jaxmc.model.findings import Problem
 from jaxmc.run.result import Result
 
 

@@ -3,28 +3,31 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array, lax
 
-from jaxmc.checks.problems import Problem, SamplingWarning
-from jaxmc.core.cache import precision
-from jaxmc.core.pytrees import PyTree, default_float, is_traced, on_host, take
+from jaxmc.core.arguments import require_count
+from jaxmc.core.pytrees import PyTree, is_traced, on_host, precision
 from jaxmc.gradients.convergence import judge_climb
 from jaxmc.gradients.edges import MOVING_EDGE
 from jaxmc.gradients.expectation import require_density
-from jaxmc.kernels.base import require_count
-from jaxmc.model.data import as_arrays, clean_data
+from jaxmc.model.data import as_arrays, cast, clean_data
+from jaxmc.model.findings import Problem, SamplingWarning
 from jaxmc.model.starts import per_chain
-from jaxmc.run import loops
-from jaxmc.run.analysis import analyse
+from jaxmc.run import loop
+from jaxmc.run.executor import Executor
+from jaxmc.run.program import set_up
 from jaxmc.run.result import Result
 from jaxmc.run.sample import sample
-from jaxmc.tuning.clock import METRIC_ENDS, SEARCH_ENDS, Clock
+from jaxmc.state.run import Run
+from jaxmc.tuning.tuner import METRIC_ENDS, SEARCH_ENDS
+
+if TYPE_CHECKING:
+    import optax
 
 # The posterior moves with the parameters, so tuners stay in the middle of a round this long.
 _ROUND = 200
@@ -52,7 +55,7 @@ def maximize_evidence(
     log_density: Callable[..., Any],
     init: Any,
     params: PyTree,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: "optax.GradientTransformation | None" = None,
     *,
     num_steps: int = 500,
     steps_per_update: int = 4,
@@ -66,7 +69,8 @@ def maximize_evidence(
         log_density: Called as `log_density(position, params)`. It must include every term that
             depends on the parameters, normalising constants too.
         params: Where to start; any pytree of unconstrained real numbers.
-        optimizer: Any from optax. The default is Adam, with a rate that decays from 0.05.
+        optimizer: Any from optax that needs only gradients. The default is Adam, with a rate that
+            decays from 0.05.
         num_steps: The optimiser's steps.
         steps_per_update: The chains' steps before each of them.
         log_prior: The part of `log_density` whose normalising constant is unknown, as for an
@@ -75,6 +79,8 @@ def maximize_evidence(
             two merged, as their last argument.
         sample_options: As for `sample`.
     """
+    import optax
+
     require_density(log_density)
     # Under jit even a sum of constants is traced.
     if is_traced((key, init, params, data, jnp.zeros(()) + 0)):
@@ -86,6 +92,7 @@ def maximize_evidence(
     steps_per_update = require_count("steps_per_update", steps_per_update, 1)
     optimizer = optimizer or optax.adam(optax.cosine_decay_schedule(0.05, num_steps, 0.05))
     params = jax.tree.map(lambda leaf: np.asarray(leaf, float), as_arrays(params, "params"))
+    _require_gradients_only(optimizer, params)
     data = clean_data(data)
     if data is not None and not (
         isinstance(params, dict) and isinstance(data, dict) and not set(data) & set(params)
@@ -127,56 +134,75 @@ def maximize_evidence(
     return EvidenceFit(fitted, history, posterior, unfinished + posterior.problems)
 
 
+def _require_gradients_only(optimizer: Any, params: PyTree) -> None:
+    try:
+        jax.eval_shape(lambda x: optimizer.update(x, optimizer.init(x), x), cast(params))
+    except TypeError as error:
+        raise TypeError(
+            "maximize_evidence knows only noisy gradients of the evidence, not its value, so it "
+            "cannot use an optimiser that needs one, such as optax.lbfgs, optax.polyak_sgd or "
+            f"reduce_on_plateau. Use optax.adam or optax.sgd with a schedule. optax said: {error}"
+        ) from error
+
+
 def _climb(
     starts: list[Result], params: PyTree, optimizer: Any, num_steps: int, moves: int, is_whole: bool
 ) -> tuple[PyTree, tuple[Any, PyTree, Any]]:
     """The history of the parameters, the first set of chains' last kernel and positions, and
     whether any of them was left outside the support."""
-    lanes = jnp.arange(starts[0].settings.num_chains, dtype=jnp.uint32)
-    models = [start.model for start in starts if start.model]
-    pairs = zip(models, starts, strict=True)
-    jobs = [analyse(m, len(lanes)).inputs(m, s.run.noise.fork("climb"))[0] for m, s in pairs]
     first, last = int(_ROUND * SEARCH_ENDS), int(_ROUND * METRIC_ENDS)
+    models = [start.model for start in starts if start.model]
+    settings = replace(starts[0].settings, num_warmup=_ROUND)
+    setups = [
+        set_up(model, replace(start.run.noise).fork("climb"), settings.num_chains)
+        for model, start in zip(models, starts, strict=True)
+    ]
 
-    def advance(job: Any, params: PyTree, chains: Any, index: Array) -> tuple[Any, PyTree]:
+    def follow(which: int, program: Any, params: PyTree, run: Run, index: Array) -> Any:
+        """One set of chains after its steps at these parameters, and its gradient."""
+
         def target_at(params: PyTree) -> Any:
-            return job.target.replace(data=params if is_whole else {**job.target.data, **params})
+            data = params if is_whole else {**program.target.data, **params}
+            return program.target.replace(data=data)
 
-        kernel, tuning, states = chains
-        moved = replace(job, target=target_at(params))
-        states = moved.map(lambda x: kernel.enter(moved.target, x.position, x), states)
-        clock = Clock(first + index * moves % (last - first), jnp.int32(_ROUND))
-        chains = loops.warm(
-            moved, kernel, tuning, states, lanes, index * moves, clock, jnp.int32(moves)
-        )
+        program = replace(program, target=target_at(params))
+        executor = Executor(models[which], replace(setups[which], program=program), settings)
+        states = program.map(lambda x: run.kernel.enter(program.target, x.position, x), run.states)
+        progress = replace(run.warmup, step=first + index * moves % (last - first))
+        run = loop.advance(executor, replace(run, states=states, warmup=progress), moves)
 
         def mean_log_density(params: PyTree) -> Array:
-            return jax.vmap(target_at(params).unchecked, -1)(chains[2].position).mean()
+            return jax.vmap(target_at(params).unchecked, -1)(run.states.position).mean()
 
-        return chains, jax.grad(mean_log_density)(params)
+        return replace(run, warmup=progress), jax.grad(mean_log_density)(params)
+
+    def with_tuner(which: int, program: Any, run: Run) -> Run:
+        tuner = run.kernel.tuner(program.target, setups[which].position)
+        kernel, tuning = tuner.init(run.kernel, run.states)
+        return replace(
+            run, kernel=kernel, tuning=tuning, warmup=replace(run.warmup, round=jnp.int32(0))
+        )
 
     @jax.jit
-    def loop(jobs: list[Any], params: PyTree, runs: list[Any]) -> Any:
+    def climb(programs: list[Any], params: PyTree, runs: list[Run]) -> Any:
         def update(carry: Any, index: Array) -> tuple[Any, PyTree]:
-            params, memory, chains = carry
-            pairs = zip(jobs, chains, strict=True)
-            chains, (posterior, *priors) = zip(
-                *(advance(j, params, c, index) for j, c in pairs), strict=True
-            )
-            descent = jax.tree.map(lambda own, *others: sum(others) - own, posterior, *priors)
+            params, memory, runs = carry
+            followed = [follow(i, programs[i], params, run, index) for i, run in enumerate(runs)]
+            runs, gradients = map(list, zip(*followed, strict=True))
+            descent = jax.tree.map(lambda own, *others: sum(others) - own, *gradients)
             updates, memory = optimizer.update(descent, memory, params)
-            params = optax.apply_updates(params, updates)
-            return (params, memory, chains), params
+            params = jax.tree.map(lambda x, step: x + step.astype(x.dtype), params, updates)
+            return (params, memory, runs), params
 
-        chains = tuple(
-            (*kernel.prepare(job.target, take(states.position, (..., 0)), len(lanes)), states)
-            for job, (kernel, states) in zip(jobs, runs, strict=True)
+        start = (
+            params,
+            optimizer.init(params),
+            [*map(with_tuner, range(len(runs)), programs, runs)],
         )
-        start = (params, optimizer.init(params), chains)
-        (_, _, chains), history = lax.scan(update, start, jnp.arange(num_steps, dtype=jnp.int32))
-        kernel, _, states = chains[0]
-        dropped = states.log_density is not None and (states.log_density == -jnp.inf).any()
-        return history, (kernel, states.position, dropped)
+        (_, _, (run, *_)), history = lax.scan(update, start, jnp.arange(num_steps, dtype=jnp.int32))
+        densities = run.states.log_density
+        dropped = densities is not None and (densities == -jnp.inf).any()
+        return history, (run.kernel, run.states.position, dropped)
 
-    params = jax.tree.map(lambda leaf: leaf.astype(default_float()), params)
-    return on_host(loop(jobs, params, [(start.kernel, start.run.states) for start in starts]))
+    runs = [replace(start.run, checks=(), identity={}) for start in starts]
+    return on_host(climb([setup.program for setup in setups], cast(params), runs))

@@ -9,19 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc.core.cache import precision
 from jaxmc.core.jaxprs import concrete, open_closure, refusing_derivative
-from jaxmc.core.pytrees import PyTree, default_float, is_traced, leaf_names
+from jaxmc.core.pytrees import PyTree, default_float, is_traced, leaf_names, precision
 from jaxmc.gradients.covariance import chain_means
 from jaxmc.gradients.estimate import Estimate, WarmStart
 from jaxmc.gradients.integrand import Inputs, Integrand
-from jaxmc.kernels.base import discrete_leaves
 from jaxmc.model.data import cast, clean_data, fix_integers
 from jaxmc.model.starts import per_chain
 from jaxmc.model.target import Target
-from jaxmc.run.call import TracedClosure
 from jaxmc.run.result import Result
 from jaxmc.run.sample import sample
+from jaxmc.run.session import TracedClosure
 
 _LEAST_REWARM = 30
 
@@ -110,7 +108,7 @@ def integrand_for(
         # As arrays, the data become inputs of the integrand rather than part of its code.
         target = jax.tree.map(jnp.asarray, cast(target))
         example = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), position)
-        names = discrete_leaves(result.kernel, target, example)
+        names = result.kernel.spec(target, example, None).discrete
         discrete = tuple(name in names for name in leaf_names(position))
         return Integrand.of(lambda x: target.call(fn, x), target, position, discrete)
 

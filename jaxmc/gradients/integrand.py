@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxmc.core.jaxprs import calls_back, digest_program, trace
+from jaxmc.core.fingerprints import Fingerprint
+from jaxmc.core.jaxprs import trace
 from jaxmc.core.pytrees import PyTree, default_float, take
-from jaxmc.model.coordinates import Chart
+from jaxmc.model.coordinates import Coordinates
 from jaxmc.model.target import Target
 
 Inputs = list[Any]
@@ -41,6 +42,10 @@ class Integrand:
     ) -> tuple["Integrand", Inputs, Callable[[Array], PyTree]]:
         """The integrand, its inputs, and the function that shapes a vector like `fn`'s value."""
 
+        # A radius that the position does not hold would break the identities that controls need.
+        pairs = zip(discrete, target.constraints_of(position), strict=True)
+        discrete = tuple(flag or not constraint.is_bijective for flag, constraint in pairs)
+
         def as_floats(position: PyTree) -> PyTree:
             return jax.tree.map(lambda x: jnp.asarray(x, default_float()), fn(position))
 
@@ -48,11 +53,11 @@ class Integrand:
             return ravel_pytree(as_floats(position))[0], target.unchecked(position)
 
         def slopes(position: PyTree, shift: Array) -> tuple[Array, Array, Array]:
-            chart = Chart(target, position, discrete)
-            coordinates = chart.coordinates(position)
-            evaluate = jax.value_and_grad(chart.evaluate, has_aux=True)
-            (log_density, _), gradient = evaluate(coordinates + shift)
-            return coordinates, gradient, log_density
+            space = Coordinates(target, position, discrete)
+            coordinates = space.unconstrain(position)
+            point = space.point(coordinates + shift, with_gradient=True)
+            assert point.gradient is not None
+            return coordinates, point.gradient, point.log_density + point.log_jacobian
 
         def no_slopes(position: PyTree, shift: Array) -> tuple[Array, Array, Array]:
             return shift, shift, jnp.zeros(())
@@ -60,7 +65,10 @@ class Integrand:
         def vector(size: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((size,), default_float())
 
-        first, dimension = trace(values, position), Chart(target, position, discrete).dimension
+        first, dimension = (
+            trace(values, position),
+            Coordinates(target, position, discrete).dimension,
+        )
         try:
             second = (
                 trace(slopes, position, vector(dimension))
@@ -77,9 +85,7 @@ class Integrand:
         numbers = {identity: number for number, identity in enumerate(inputs)}
         places = tuple(tuple(numbers[id(x)] for x in p.consts) for p in programs)
         opened = _opened(first, places[0]), _opened(second, places[1])
-        # Python code that a digest cannot see may differ, so it is never reused.
-        is_opaque = calls_back(programs)
-        digest = object() if is_opaque else tuple(digest_program(p, False) for p in programs)
+        digest = tuple(Fingerprint.of(program, with_constants=False) for program in programs)
         leaves, structure = jax.tree.flatten(jax.eval_shape(as_floats, position))
 
         def shaped(flat: Array) -> PyTree:

@@ -7,15 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmc.core.cache import precision
-from jaxmc.core.pytrees import PyTree, leaf_names
+from jaxmc.core.pytrees import PyTree, leaf_names, precision
 from jaxmc.core.variables import quoted, require_known, variables, with_variables
 from jaxmc.gradients.estimate import Estimate
 from jaxmc.gradients.expectation import integrand_for, means_by_chain, require_density
 from jaxmc.model.data import clean_data
 from jaxmc.model.target import Target
-from jaxmc.run.identity import densities_agree, witness
 from jaxmc.run.result import Result
+from jaxmc.storage.identity import densities_agree, witness
 
 
 def sensitivity(

@@ -1,21 +1,35 @@
-"""What every kernel is: a frozen pytree that moves one chain and learns from many."""
+"""What every kernel is: a frozen pytree that moves one chain, describes itself, and may learn."""
 
 import math
 import numbers
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc.core.pytrees import PyTree, default_float, full_precision, leaf_names, pytree, static
+from jaxmc.core.pytrees import (
+    AnyArray,
+    PyTree,
+    default_float,
+    instances,
+    leaf_names,
+    precision,
+    pytree,
+)
 from jaxmc.model.data import as_arrays
+from jaxmc.model.findings import Check, Problem
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.tuning.clock import Clock
+from jaxmc.tuning.tuner import Tuner
+
+#: What a kernel carries for one chain: a pytree with a `position` and a `log_density`.
+ChainState = Any
+#: What a step reports, by name, and in a sweep by block and then by name.
+Stats = dict[str, Any]
 
 
 @pytree
@@ -30,157 +44,113 @@ class State:
 class Info:
     """What one step reports: `stats` for the user and `feedback` for the kernel's tuner."""
 
-    stats: dict[str, Any]
-    feedback: Any = None
+    stats: Stats
+    feedback: PyTree = None
 
     def __getitem__(self, name: str) -> Any:
         return self.stats[name]
 
 
-@pytree
-class Check:
-    """A test of the user's code, failed if any chain's `severity` exceeds 1.
+@dataclass(frozen=True)
+class Spec:
+    """What a run needs to know about a kernel. `a | b` describes a kernel made of two.
 
-    `message` has a place for `size`, the figure to show.
+    Attributes:
+        num_warmup: The default length of warm-up.
+        num_draws: The default number of draws.
+        num_chains: The default number of chains.
+        group_size: How many consecutive chains read each other's positions.
+        discrete: The type of each leaf that is moved as discrete, by its name.
+        values: The values of each leaf that has finitely many, by its name.
+        summed: The stats that add up over repeated steps. The others are averaged.
+        checks: Tests of what the user claimed. Each takes a `Noise` and the number of draws so
+            far, and returns a `Check` or None.
+        user_code: Calls of the user's functions that the kernel holds, each taking a `Noise`.
+            They are traced on every call of `sample`, so that a change in one is seen.
     """
 
-    severity: Array
-    size: Array
-    message: str = static()
-
-
-@dataclass(frozen=True)
-class Plan:
-    """A kernel's default run, and how many of its chains must move together."""
-
-    num_warmup: int
-    num_draws: int
-    team: int = 1
+    num_warmup: int = 500
+    num_draws: int = 1000
     num_chains: int = 128
+    group_size: int = 1
+    discrete: Mapping[str, type] = field(default_factory=dict)
+    values: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    summed: tuple[str, ...] = ()
+    checks: tuple[Callable[[Noise, Array], Check | None], ...] = ()
+    user_code: tuple[Callable[[Noise], PyTree], ...] = ()
 
-    def __or__(self, other: "Plan") -> "Plan":
-        longest = max(self.num_warmup, other.num_warmup), max(self.num_draws, other.num_draws)
-        return Plan(
-            *longest, math.lcm(self.team, other.team), max(self.num_chains, other.num_chains)
-        )
+    def __or__(self, other: "Spec") -> "Spec":
+        def merged(name: str, ours: Any, theirs: Any) -> Any:
+            if isinstance(ours, int):
+                return (math.lcm if name == "group_size" else max)(ours, theirs)
+            return ours + theirs if isinstance(ours, tuple) else {**ours, **theirs}
 
-
-class Part(NamedTuple):
-    """An elementary kernel, with the target and variables that it sees."""
-
-    kernel: "Kernel"
-    target: Target
-    position: PyTree
+        return Spec(**{n: merged(n, x, getattr(other, n)) for n, x in vars(self).items()})
 
 
 class Kernel:
     """A Markov transition for one chain.
 
-    `init` and `step` are for your own loops. A subclass defines `move`, and whichever of the
-    other methods it has a use for.
+    `init` and `step` are for your own loops. A subclass is declared with `@jaxmc.pytree`, and
+    defines `move` and whichever of `enter`, `spec` and `tuner` it has a use for.
     """
 
-    #: Whether it moves freely in unconstrained coordinates, so that another move may do so too.
-    uses_coordinates: ClassVar[bool] = False
-
-    def init(self, target: Target, position: PyTree) -> Any:
+    def init(self, target: Target, position: PyTree) -> ChainState:
         """The state of one chain at a position."""
-        position = typed_position(self, target, position)
-        target.validate(position)
-        with full_precision():
+        with precision():
+            position = typed_position(self, target, position)
             return self.enter(target, jax.tree.map(jnp.asarray, position))
 
-    def step(self, key: Array, target: Target, state: Any) -> tuple[Any, Info]:
+    def step(self, key: Array, target: Target, state: ChainState) -> tuple[ChainState, Info]:
         """Move one chain once. The target may differ from the one that made the state."""
-        with full_precision():
+        with precision():
             return self.move(Noise.of(key), target, self.enter(target, state.position, state))
 
     def enter(
-        self, target: Target, position: PyTree, previous: Any = None, log_density: Any = None
-    ) -> Any:
+        self,
+        target: Target,
+        position: PyTree,
+        previous: ChainState = None,
+        log_density: Array | None = None,
+    ) -> ChainState:
         """The state at a position, with every cached value fresh.
 
         `previous` is this chain's last state, and `log_density` the position's if it is known.
         """
         return State(position, target(position) if log_density is None else log_density)
 
-    def move(self, noise: Noise, target: Target, state: Any) -> tuple[Any, Info]:
+    def move(self, noise: Noise, target: Target, state: ChainState) -> tuple[ChainState, Info]:
         """One transition from a state whose cached values are fresh."""
+        raise NotImplementedError(f"{type(self).__name__} must define move(noise, target, state).")
+
+    def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
+        """What a run needs to know. `num_chains` is None until it has been chosen."""
+        return Spec()
+
+    def tuner(self, target: Target, position: PyTree) -> Tuner:
+        """What learns this kernel's numbers during warm-up. By default nothing does."""
+        return Tuner()
+
+
+class Judge:
+    """A kernel whose stats only it can read. They are each chain's means over the draws."""
+
+    def problems(self, stats: Stats, num_steps: int) -> Iterator[Problem]:
         raise NotImplementedError
 
-    def prepare(self, target: Target, position: PyTree, num_chains: int) -> tuple[Self, Any]:
-        """The kernel with every tunable number filled in, and its tuner's memory or None."""
-        return self, None
-
-    def tune(self, tuning: Any, feedback: Any, clock: Clock) -> tuple[Self, Any]:
-        """A better kernel, given all chains' feedback with the chain axis last."""
-        return self, tuning
-
-    def warming(self, clock: Clock) -> Self:
-        """The kernel for one step of warm-up, which need not leave the target invariant."""
-
-        def is_inner(node: Any) -> bool:
-            return isinstance(node, Kernel) and node is not self
-
-        return jax.tree.map(
-            lambda n: n.warming(clock) if is_inner(n) else n, self, is_leaf=is_inner
-        )
-
-    def parts(self, target: Target, position: PyTree) -> Iterator[Part]:
-        yield Part(self, target, position)
-
-    def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
-        return Plan(num_warmup=500, num_draws=1000)
-
-    def user_code(self, noise: Noise, target: Target, position: PyTree) -> Any:
-        """Call each of the user's functions that this kernel holds, and return what they give."""
-        return ()
-
-    def discrete_types(self, target: Target, position: PyTree) -> list[Any]:
-        """For each leaf, its type if this kernel treats it as discrete, or None."""
-        return [None] * len(jax.tree.leaves(position))
-
-    def finite_values(self) -> tuple[Any, ...] | None:
-        """The values that this kernel's variables range over, if they are finitely many."""
-        return None
-
-    def check(self, noise: Noise, target: Target, position: PyTree) -> Check | None:
-        """Test what the user claimed, before sampling. It runs mapped over the chains."""
-        return None
-
-    def evidence(self, averages: dict[str, Any]) -> tuple[Any, Any] | None:
-        """The log normalising constant and its standard error, from each chain's mean stats."""
-        return None
-
-
-class Composite(Kernel):
-    """A kernel made of others. It asks its parts for whatever is a matter of the parts."""
-
-    def _members(self, target: Target, position: PyTree) -> list[Part]:
+    def evidence(self, stats: Stats) -> tuple[AnyArray, AnyArray]:
+        """The log normalising constant and its standard error."""
         raise NotImplementedError
 
-    def parts(self, target: Target, position: PyTree) -> Iterator[Part]:
-        for kernel, narrowed, block in self._members(target, position):
-            yield from kernel.parts(narrowed, block)
 
-    def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
-        plan = Plan(0, 1)
-        for kernel, narrowed, block in self._members(target, position):
-            plan = plan | kernel.plan(narrowed, block, num_chains)
-        return plan
-
-    def user_code(self, noise: Noise, target: Target, position: PyTree) -> Any:
-        return [kernel.user_code(noise, *rest) for kernel, *rest in self._members(target, position)]
+def parts(kernel: Kernel) -> list[Kernel]:
+    """The kernels that this one is directly made of."""
+    return instances(jax.tree.leaves(kernel, is_leaf=lambda node: node is not kernel), Kernel)
 
 
-def discrete_leaves(kernel: Kernel, target: Target, position: PyTree) -> dict[str, Any]:
-    """The types of the discrete leaves of a position, by leaf name."""
-    found: dict[str, Any] = {}
-    for part in kernel.parts(target, position):
-        types = part.kernel.discrete_types(part.target, part.position)
-        pairs = zip(leaf_names(part.position), types, strict=True)
-        found |= {name: dtype for name, dtype in pairs if dtype is not None}
-    return found
+def by_leaf(position: PyTree, value: Any) -> dict[str, Any]:
+    """The same value for every leaf of a position, by the leaves' names."""
+    return dict.fromkeys(leaf_names(position), value)
 
 
 def typed_position(kernel: Kernel, target: Target, position: PyTree) -> PyTree:
@@ -190,30 +160,12 @@ def typed_position(kernel: Kernel, target: Target, position: PyTree) -> PyTree:
     if not leaves or not all(isinstance(x, numbers.Real | np.ndarray | jax.Array) for x in leaves):
         raise TypeError(f"A position must be made of numbers and arrays, but got {position!r}.")
     leaves = [leaf if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf) for leaf in leaves]
-    discrete = discrete_leaves(kernel, target, jax.tree.unflatten(structure, leaves))
+    position = jax.tree.unflatten(structure, leaves)
+    target.validate(position)
+    discrete = kernel.spec(target, position, None).discrete
     types = [discrete.get(name, default_float()) for name in leaf_names(position)]
     typed = [
         leaf.astype(jax.dtypes.canonicalize_dtype(dtype))
         for leaf, dtype in zip(leaves, types, strict=True)
     ]
     return jax.tree.unflatten(structure, typed)
-
-
-def require_positive(name: str, value: Any) -> None:
-    for leaf in jax.tree.leaves(value):
-        if isinstance(leaf, jax.core.Tracer):
-            continue
-        array = np.asarray(leaf)
-        if array.dtype.kind not in "iuf" or not (np.isfinite(array) & (array > 0)).all():
-            raise ValueError(f"{name} must be positive and finite, but got {value!r}.")
-
-
-def require_count(name: str, value: Any, least: int) -> int:
-    """`value` as an int. A float such as 1e4 passes if it is whole."""
-    if isinstance(value, jax.core.Tracer):
-        raise TypeError(f"{name} sets a shape, so it cannot be traced. Make it a static argument.")
-    array = np.asarray(value)
-    is_number = array.shape == () and array.dtype.kind in "iuf"
-    if not (is_number and float(array).is_integer() and least <= array < 2**31):
-        raise ValueError(f"{name} must be a whole number from {least} to 2**31, not {value!r}.")
-    return int(array)

@@ -114,18 +114,21 @@ def in_form_of(value: Any, target: Target, position: PyTree) -> Any:
     return jax.tree.unflatten(jax.tree.structure(value), typed)
 
 
-def drawn_types(propose: Callable[[PyTree], Any], target: Target, position: PyTree) -> list[Any]:
-    """For each leaf, its type if `propose` gives it whole numbers or flags, and otherwise None."""
+def drawn_types(
+    propose: Callable[[PyTree], Any], target: Target, position: PyTree
+) -> dict[str, type]:
+    """By name, the type of each leaf that `propose` gives whole numbers or flags."""
     leaves = jax.tree.leaves(position)
     if all(map(is_float, leaves)):
-        return [None] * len(leaves)
+        return {}
     proposed = jax.eval_shape(lambda p: as_block(propose(p), target, p), position)
     kinds = [np.dtype(leaf.dtype).kind for leaf in jax.tree.leaves(proposed)]
-    pairs = zip(kinds, leaves, strict=True)
-    return [
-        None if kind == "f" or is_float(leaf) else bool if leaf.dtype == bool else int
-        for kind, leaf in pairs
-    ]
+    triples = zip(leaf_names(position), kinds, leaves, strict=True)
+    return {
+        name: bool if leaf.dtype == bool else int
+        for name, kind, leaf in triples
+        if not (kind == "f" or is_float(leaf))
+    }
 
 
 def _size(position: PyTree) -> int:

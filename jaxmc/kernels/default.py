@@ -5,7 +5,9 @@ import numpy as np
 
 from jaxmc.core.pytrees import PyTree
 from jaxmc.core.variables import variables
-from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.base import (
+    Kernel,
+)
 from jaxmc.kernels.gibbs.discrete import discrete
 from jaxmc.kernels.gibbs.sweep import gibbs
 from jaxmc.kernels.hmc import hmc

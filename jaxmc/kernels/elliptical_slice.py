@@ -1,6 +1,7 @@
 """Elliptical slice sampling (Murray, Adams and MacKay 2010)."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,13 @@ from jax import Array, lax
 from jaxmc.core.jaxprs import used_leaves
 from jaxmc.core.pytrees import PyTree, pytree, select, static
 from jaxmc.kernels import blockwise
-from jaxmc.kernels.base import Check, Info, Kernel, Plan, State
+from jaxmc.kernels.base import (
+    Info,
+    Kernel,
+    Spec,
+    State,
+)
+from jaxmc.model.findings import Check
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
 
@@ -28,7 +35,7 @@ def elliptical_slice(prior: Callable[..., Any]) -> Kernel:
     return EllipticalSlice(prior)
 
 
-@pytree
+@pytree(stored_as="elliptical_slice")
 class EllipticalSlice(Kernel):
     prior: Callable[..., Any] = static()
 
@@ -76,14 +83,15 @@ class EllipticalSlice(Kernel):
         )
         return state, Info({"acceptance": found, "nan_proposal": is_nan})
 
-    def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
-        return Plan(num_warmup=1000, num_draws=1000)
+    def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
+        def user_code(noise: Noise) -> Array:
+            at, log_prior = self._ellipse(noise, target, position)
+            return log_prior(at(1.0))
 
-    def user_code(self, noise: Noise, target: Target, position: PyTree) -> Any:
-        at, log_prior = self._ellipse(noise, target, position)
-        return log_prior(at(1.0))
+        check = partial(self._check, target, position)
+        return Spec(num_warmup=1000, checks=(check,), user_code=(user_code,))
 
-    def check(self, noise: Noise, target: Target, position: PyTree) -> Check:
+    def _check(self, target: Target, position: PyTree, noise: Noise, _: Array) -> Check:
         def prior_draw(block: PyTree) -> Any:
             return blockwise.draw(target.call(self.prior, target.whole(block)), noise)
 

@@ -2,24 +2,36 @@
 evolution (ter Braak 2006)."""
 
 from dataclasses import replace
-from typing import Any, Self
+from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmc.core.arguments import require_count
 from jaxmc.core.chain_map import CHAIN_AXIS, for_half, materialise
 from jaxmc.core.pytrees import PyTree, pytree, select, static
-from jaxmc.kernels.base import Check, Info, Kernel, Plan, require_count
-from jaxmc.kernels.metropolis import CoordinateKernel, Point, accept_or_reject
-from jaxmc.model.coordinates import Chart
+from jaxmc.kernels.base import (
+    Info,
+    Kernel,
+    Spec,
+)
+from jaxmc.kernels.metropolis import (
+    CoordinateKernel,
+    accept_or_reject,
+    dimension_of,
+)
+from jaxmc.model.coordinates import Coordinates, Point
+from jaxmc.model.findings import Check
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
+from jaxmc.tuning.tuner import Tuner
 
 _STRETCH_SHARE = 0.15
 # A whole difference between two chains carries a third from one's mode to the other's.
 _JUMP_SHARE = 0.05
 _LONGEST_STRETCH = 2.0
-# Half the chains move at a time, so filling the vector lanes takes twice the usual number.
+# Half the chains move at a time, so filling the vector chains takes twice the usual number.
 _LEAST_CHAINS = 256
 # The checks on a run compare independent ensembles.
 _LEAST_ENSEMBLES = 4
@@ -37,7 +49,7 @@ def ensemble(size: int | None = None) -> Kernel:
     return Ensemble(size and int(size))
 
 
-@pytree
+@pytree(stored_as="ensemble")
 class Ensemble(CoordinateKernel):
     size: int | None = static(default=None)
 
@@ -56,7 +68,7 @@ class Ensemble(CoordinateKernel):
             )
         return next((size for size in sizes if size >= wanted), sizes[-1])
 
-    def _teams(self, coordinates: Array) -> Array:
+    def _ensembles(self, coordinates: Array) -> Array:
         """All chains' coordinates, shaped (dimension, ensemble, member)."""
         try:
             everyone = lax.all_gather(coordinates, CHAIN_AXIS, axis=1)
@@ -67,8 +79,8 @@ class Ensemble(CoordinateKernel):
         return everyone.reshape(coordinates.size, -1, self._size(*everyone.shape))
 
     def move(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
-        chart = Chart(target, state.position)
-        half_size = self._teams(state.coordinates).shape[-1] // 2
+        space = Coordinates(target, state.position)
+        half_size = self._ensembles(state.coordinates).shape[-1] // 2
         kind, length = noise.uniform((2,))
         # All chains look the same two odd distances along their ensemble, into its other half.
         # That is a vector load, where partners of their own would be fetched one by one.
@@ -78,11 +90,11 @@ class Ensemble(CoordinateKernel):
 
         def half_step(half: Array, carry: tuple[Point, Any]) -> tuple[Point, Any]:
             state, index = carry[0], lax.axis_index(CHAIN_AXIS)
-            partners = _partners(self._teams(state.coordinates), index, distances)
+            partners = _partners(self._ensembles(state.coordinates), index, distances)
             coordinates, log_volume = _propose(state.coordinates, partners, kind, length)
-            position, log_jacobian = chart.position(coordinates)
+            position, log_jacobian = space.constrain(coordinates)
             log_density = for_half(half, lambda: target(position))
-            proposal = Point(position, log_density, log_jacobian, coordinates)
+            proposal = Point(position, log_density, log_jacobian, coordinates, None)
             log_ratio = proposal.log_ratio(state) + log_volume
             return select(
                 index % 2 == half, accept_or_reject(noise, state, proposal, log_ratio), carry
@@ -92,32 +104,41 @@ class Ensemble(CoordinateKernel):
         state, stats = lax.fori_loop(0, 2, half_step, (state, blank))
         return state, Info(stats)
 
-    def prepare(self, target: Target, position: PyTree, num_chains: int) -> tuple[Self, Any]:
-        return replace(self, size=self._size(Chart(target, position).dimension, num_chains)), None
-
-    def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
-        dimension = Chart(target, position).dimension
+    def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
+        dimension = dimension_of(target, position)
         size = self._size(dimension, num_chains)
-        lengths = min(200 + 60 * dimension, 10_000), min(600 + 300 * dimension, 20_000)
-        return Plan(*lengths, team=size, num_chains=max(_LEAST_CHAINS, _LEAST_ENSEMBLES * size))
+        return Spec(
+            num_warmup=min(200 + 60 * dimension, 10_000),
+            num_draws=min(600 + 300 * dimension, 20_000),
+            num_chains=max(_LEAST_CHAINS, _LEAST_ENSEMBLES * size),
+            group_size=size,
+            checks=(partial(self._check, target, position),),
+        )
 
-    def check(self, noise: Noise, target: Target, position: PyTree) -> Check:
-        teams = jnp.moveaxis(self._teams(Chart(target, position).coordinates(position)), 0, -1)
-        offsets = teams - teams[:, :1]
+    def tuner(self, target: Target, position: PyTree) -> Tuner:
+        # The size is settled once, since a thread later sees only some of the chains.
+        return Tuner(lambda k, states: (replace(k, size=k._size(*states.coordinates.shape)), None))
+
+    def _check(self, target: Target, position: PyTree, noise: Noise, _: Array) -> Check:
+        ensembles = jnp.moveaxis(
+            self._ensembles(Coordinates(target, position).unconstrain(position)), 0, -1
+        )
+        offsets = ensembles - ensembles[:, :1]
         offsets = jnp.nan_to_num(offsets / jnp.linalg.norm(offsets, axis=1, keepdims=True))
         rank = (jnp.linalg.svd(offsets, compute_uv=False) > 1e-5).sum(-1).min()
+        dimension = ensembles.shape[-1]
         message = (
-            f"The starts of an ensemble span only {{size:.0f}} of the {teams.shape[-1]} dimensions "
-            f"of {target.label}, and its moves could never leave them. Start the chains at "
+            f"The starts of an ensemble span only {{size:.0f}} of the {dimension} dimensions of "
+            f"{target.label}, and its moves could never leave them. Start the chains at "
             "distinct, scattered points, or give one position for them to be scattered around."
         )
-        return Check(2.0 * (rank < teams.shape[-1]), rank.astype(float), message)
+        return Check(2.0 * (rank < dimension), rank.astype(float), message)
 
 
-def _partners(teams: Array, index: Array, distances: tuple[Array, ...]) -> list[Array]:
+def _partners(ensembles: Array, index: Array, distances: tuple[Array, ...]) -> list[Array]:
     """The coordinates of the chains these many places after this one, around its ensemble."""
-    dimension, _, size = teams.shape
-    twice = materialise(jnp.concatenate([teams, teams], -1))
+    dimension, _, size = ensembles.shape
+    twice = materialise(jnp.concatenate([ensembles, ensembles], -1))
 
     def partner(distance: Array) -> Array:
         columns = lax.dynamic_slice_in_dim(twice, distance, size, -1).reshape(dimension, -1)

@@ -5,24 +5,37 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxmc.core.pytrees import PyTree, pytree, static
-from jaxmc.kernels.base import Info, Kernel, Plan, require_count, require_positive
-from jaxmc.kernels.hamiltonian import GradientPoint, evaluate, fly
-from jaxmc.model.coordinates import Chart
+from jaxmc.core.arguments import require_count, require_positive
+from jaxmc.core.pytrees import PyTree, pytree, select, static
+from jaxmc.kernels.base import (
+    Info,
+    Kernel,
+    Spec,
+)
+from jaxmc.kernels.integrator import leapfrog
+from jaxmc.kernels.metropolis import acceptance_probability, dimension_of
+from jaxmc.model.coordinates import Coordinates, Point
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
 from jaxmc.tuning import metric as metrics
-from jaxmc.tuning.clock import SEARCH_ENDS, Clock
-from jaxmc.tuning.history import History, explained_by
-from jaxmc.tuning.shape import Cloud, learn_shape
-from jaxmc.tuning.step_size import rejection_surplus, steer, tighten
-from jaxmc.tuning.trajectory import Flight, LengthTuning, find_widest
+from jaxmc.tuning import metric_tuner
+from jaxmc.tuning.search import NoSearch, Search
+from jaxmc.tuning.trajectory import (
+    QUARTER_PERIOD,
+    Trajectory,
+    leapfrog_step_tuner,
+    trajectory_length_tuner,
+)
+from jaxmc.tuning.tuner import Tuner, chain
 
-# The limit on a trajectory's steps starts here, and doubles this often in a round of warm-up.
-_FIRST_STEP_LIMIT, _DOUBLINGS = 4, 14
-_NEAR_MISS = 1e-5
+# The energy error beyond which a trajectory has diverged, as in Stan.
+_DIVERGENT_ENERGY = 1000.0
+# One learned step in this many is shrunk by a random factor, which frees a chain from a sharp
+# corner where the shared step size always fails.
+_SHRINK_ONE_IN = 16
 # A few trajectories take finer steps for as long, which carries chains into and out of tails that
 # are too sharply curved for the tuned step. There they would be stuck for hundreds of draws.
 _REFINED_SHARE, _REFINEMENT = 1 / 16, 2
@@ -42,8 +55,8 @@ def hmc(
     Whatever is left as None is learned during warm-up and then frozen.
 
     Args:
-        step_size: The longest leapfrog step, in the units of the metric. A learned one is halved
-            for one trajectory in 16, which reaches sharply curved tails.
+        step_size: The longest leapfrog step, in the units of the metric. A learned one is
+            shortened for about one trajectory in 8, which reaches sharply curved tails.
         trajectory_length: The mean duration of a trajectory, in the same units. Each one lasts
             between half and one and a half times as long.
         inverse_mass_matrix: Fixes the metric: variances, or a covariance matrix, of the
@@ -89,119 +102,106 @@ def mala(
 
 
 @pytree
-class Hmc(Kernel):
-    """`progress` is the share of its round of warm-up that is done, and None outside warm-up."""
+class HmcState(Point):
+    """`pace` scales this chain's steps while it searches for the posterior."""
 
-    uses_coordinates = True
+    pace: Array
+
+
+@pytree(stored_as="hmc")
+class Hmc(Kernel):
+    """`learns` names the fields that the user left to be tuned."""
 
     step_size: Any
     trajectory_length: Any
     metric: metrics.Metric | None
-    progress: Any = None
     learns: tuple[str, ...] = static(default=())
     metric_kind: str | None = static(default=None)
     target_acceptance: float = static(default=0.8)
     max_steps: int = static(default=1000)
 
-    def _filled(self, chart: Chart) -> Self:
-        metric = self.metric or metrics.identity(chart.dimension, self.metric_kind)
-        metrics.require_dimension(metric, chart.dimension, chart.target.label)
-        size = chart.dimension**-0.25 if self.step_size is None else self.step_size
-        length = 1.6 if self.trajectory_length is None else self.trajectory_length
+    def enter(
+        self,
+        target: Target,
+        position: PyTree,
+        previous: HmcState | None = None,
+        log_density: Array | None = None,
+    ) -> HmcState:
+        # The search needs no exact first step, and a gradient here would be compiled just for it.
+        skips = previous is None and target.progress is not None and bool(self.learns)
+        space = Coordinates(target, position)
+        point = space.enter(position, previous, log_density, with_gradient=not skips)
+        point = replace(point, gradient=jnp.zeros_like(point.coordinates)) if skips else point
+        return HmcState(**vars(point), pace=jnp.ones(()) if previous is None else previous.pace)
+
+    def move(self, noise: Noise, target: Target, state: HmcState) -> tuple[HmcState, Info]:
+        space = Coordinates(target, state.position)
+        self = self._filled(space)
+        assert self.metric is not None
+        search = NoSearch(state.pace)
+        if self.learns and target.progress is not None:
+            search = Search(state.pace, state, self.metric, target.progress)
+        accept_draw, shrink_draw = noise.uniform((2,))
+        step_size, num_steps = self._steps(noise.shared(), shrink_draw, search)
+
+        momentum = noise.normal((space.dimension,))
+        end, end_momentum = leapfrog(
+            space, self.metric, state, momentum, step_size, num_steps, search.capped
+        )
+        kinetic, end_kinetic = (0.5 * (p**2).sum() for p in (momentum, end_momentum))
+        gain = end.log_ratio(state)
+        log_ratio, pace = search.judge(gain, gain - (end_kinetic - kinetic))
+        accepted = jnp.log(accept_draw) < log_ratio
+        moved = select(accepted, HmcState(**vars(end), pace=pace), replace(state, pace=pace))
+
+        # Leaving the support at an ordinary speed is no failure of the integrator.
+        hit_wall = ~(end.log_density > -jnp.inf) & (end_kinetic - kinetic < _DIVERGENT_ENERGY)
+        potential = -moved.log_density - moved.log_jacobian
+        stats = {
+            "acceptance": acceptance_probability(log_ratio),
+            "nan_proposal": hit_wall & jnp.isnan(end.log_density),
+            "diverging": ~(log_ratio > -_DIVERGENT_ENERGY) & ~hit_wall,
+            "energy": jnp.where(accepted, end_kinetic, kinetic) + potential,
+            "num_gradients": jnp.int32(num_steps),
+        }
+        ends = (state.coordinates, end.coordinates, end_momentum)
+        return moved, Info(stats, Trajectory(*ends, step_size * num_steps, hit_wall, state.pace))
+
+    def _steps(self, shared: Noise, shrink_draw: Array, search: NoSearch) -> tuple[Array, Any]:
+        """This chain's step size, and the number of steps that all chains take."""
+        step_size, num_steps, is_learned = self.step_size, 1, "step_size" in self.learns
+        if self.max_steps > 1:
+            jitter, refine_draw = shared.uniform((2,))
+            duration = self.trajectory_length * (0.5 + jitter)
+            if is_learned and not isinstance(search, Search):
+                step_size = step_size / jnp.where(refine_draw < _REFINED_SHARE, _REFINEMENT, 1)
+            count = jnp.clip(jnp.ceil(duration / step_size), 1, search.most_steps(self.max_steps))
+            step_size, num_steps = jnp.minimum(duration / count, step_size), count.astype(np.int32)
+        if is_learned:
+            step_size = step_size * jnp.minimum(_SHRINK_ONE_IN * shrink_draw, 1) ** 2
+        return search.scaled(step_size), num_steps
+
+    def _filled(self, space: Coordinates) -> Self:
+        metric = self.metric or metrics.identity(space.dimension, self.metric_kind)
+        metrics.require_dimension(metric, space.dimension, space.target.label)
+        size = space.dimension**-0.25 if self.step_size is None else self.step_size
+        length = QUARTER_PERIOD if self.trajectory_length is None else self.trajectory_length
         size, length, metric = jax.tree.map(lambda x: jnp.asarray(x, float), (size, length, metric))
         return replace(self, step_size=size, trajectory_length=length, metric=metric)
 
-    def enter(
-        self, target: Target, position: PyTree, previous: Any = None, log_density: Any = None
-    ) -> GradientPoint:
-        chart = Chart(target, position)
-        coordinates = chart.coordinates(position)
-        pace = jnp.ones(()) if previous is None else previous.pace
-        if previous is None and self.progress is not None and log_density is not None:
-            # Searching needs no exact first step, and a gradient here would be compiled for it.
-            log_jacobian, force = chart.position(coordinates)[1], jnp.zeros_like(coordinates)
-            return GradientPoint(position, log_density, log_jacobian, coordinates, force, pace)
-        return replace(evaluate(chart, coordinates, pace), position=position)
-
-    def move(self, noise: Noise, target: Target, state: GradientPoint) -> tuple[Any, Info]:
-        kernel = self._filled(Chart(target, state.position))
-        assert kernel.metric is not None
-        searching = self.progress is not None and self.progress < SEARCH_ENDS
-        schedule = kernel._schedule(noise.shared())
-        moved, stats, flight = fly(noise, target, state, kernel.metric, *schedule, searching)
-        feedback = (moved.cloud(target, moved.gradient), flight, state.pace)
-        return moved, Info(stats, feedback)
-
-    def _schedule(self, noise: Noise) -> tuple[Array, Any]:
-        """This iteration's step size and number of steps."""
+    def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
+        dimension = dimension_of(target, position)
+        lengths = (150 if dimension <= 50 else 200), 500
         if self.max_steps == 1:
-            return self.step_size, 1
-        jitter, refine_draw = noise.uniform((2,))
-        duration, step_size = self.trajectory_length * (0.5 + jitter), self.step_size
-        most: Any = self.max_steps
-        if self.progress is not None:
-            # Early trajectories stay short, since each will soon be tuned differently.
-            doublings = _DOUBLINGS * jnp.maximum(self.progress - SEARCH_ENDS / 2, 0)
-            most = jnp.minimum(jnp.floor(_FIRST_STEP_LIMIT * 2**doublings), most)
-        elif "step_size" in self.learns:
-            step_size = jnp.where(refine_draw < _REFINED_SHARE, step_size / _REFINEMENT, step_size)
-        num_steps = jnp.clip(jnp.ceil(duration / step_size), 1, most)
-        return jnp.minimum(duration / num_steps, step_size), num_steps.astype(jnp.int32)
+            lengths = int(200 * dimension**0.3) + 100, int(700 * dimension**0.3)
+        return Spec(*lengths, summed=("num_gradients",))
 
-    def prepare(self, target: Target, position: PyTree, num_chains: int) -> tuple[Self, Any]:
-        chart = Chart(target, position)
-        kernel = self._filled(chart)
-        assert kernel.metric is not None
-        history = History.empty(kernel.metric, chart.dimension, num_chains, gradients=True)
-        tuning = (history, LengthTuning.start(chart.dimension), jnp.zeros(()))
-        return kernel, tuning if self.learns else None
-
-    def warming(self, clock: Clock) -> Self:
-        progress = jnp.broadcast_to(clock.fraction, jnp.shape(self.step_size))
-        return replace(self, progress=progress) if self.learns else self
-
-    def tune(
-        self,
-        tuning: tuple[History, LengthTuning, Array],
-        feedback: tuple[Cloud, Flight, Array],
-        clock: Clock,
-    ) -> tuple[Self, Any]:
-        assert self.metric is not None
-        (history, lengths, strictness), (cloud, flights, pace) = tuning, feedback
-        explained = explained_by(cloud.context, cloud.coordinates)
-        lengths = lengths.update(flights, explained, clock)
-        is_fixed = "metric" not in self.learns
-        metric, history, widest = learn_shape(
-            self.metric, history, cloud, explained, clock, is_fixed, lengths.widest, find_widest
-        )
-        lengths = replace(lengths, widest=widest)
-        learns_length = "trajectory_length" in self.learns
-        length = lengths.length(clock) if learns_length else self.trajectory_length
-
-        # Near misses are commoner than divergences, so a short warm-up sees enough of them.
-        failed = (flights.acceptance < _NEAR_MISS) & ~flights.hit_wall
-        strictness = tighten(strictness, failed, clock)
-        # A wall is avoided by a shorter trajectory where that is learned, not by a smaller step.
-        weights = ~flights.hit_wall | (not learns_length)
-        acceptance = flights.acceptance * jnp.minimum(pace, 1) ** 0.1
-        goal = (1 - self.target_acceptance) * jnp.where(clock.searching, 1.5, jnp.exp(-strictness))
-        surplus = rejection_surplus(1 - acceptance, weights, goal)
-        step_size = steer(self.step_size, surplus, clock, pace.size)
-        # While chains set their own pace, a learned metric says roughly what the size must be.
-        step_size = jnp.maximum(step_size, 0.02 * (clock.searching & (not is_fixed)))
-        # Beyond the longest trajectory the step size has no effect, so nothing would stop it.
-        step_size = jnp.minimum(step_size, 1.5 * length if self.max_steps > 1 else jnp.inf)
-
-        learned: dict[str, Any] = {
-            "step_size": step_size,
-            "trajectory_length": length,
-            "metric": metric,
-        }
-        kernel = replace(self, **{name: learned[name] for name in self.learns})
-        return kernel, (history, lengths, strictness)
-
-    def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
-        dimension = Chart(target, position).dimension
-        if self.max_steps == 1:
-            return Plan(int(200 * dimension**0.3) + 100, int(700 * dimension**0.3))
-        return Plan(num_warmup=150 if dimension <= 50 else 200, num_draws=500)
+    def tuner(self, target: Target, position: PyTree) -> Tuner:
+        tuners = [Tuner(lambda kernel, _: (kernel._filled(Coordinates(target, position)), None))]
+        if "trajectory_length" in self.learns:
+            tuners.append(trajectory_length_tuner("metric" in self.learns))
+        elif "metric" in self.learns:
+            tuners.append(metric_tuner())
+        if "step_size" in self.learns:
+            tuners.append(leapfrog_step_tuner(self.target_acceptance, self.learns))
+        return chain(*tuners)

@@ -1,21 +1,31 @@
 """A Metropolis walk on the integers, for counts with no upper bound."""
 
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
+from jaxmc.core.arguments import require_positive
 from jaxmc.core.pytrees import PyTree, pytree, static
-from jaxmc.kernels.base import Info, Kernel, Plan, State, require_positive
-from jaxmc.kernels.metropolis import accept_or_reject, acceptance_probability
+from jaxmc.kernels.base import (
+    Info,
+    Kernel,
+    Spec,
+    State,
+    by_leaf,
+)
+from jaxmc.kernels.metropolis import (
+    accept_or_reject,
+    acceptance_probability,
+)
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.tuning.clock import Clock
-from jaxmc.tuning.step_size import steer
+from jaxmc.tuning.step_size import steering
+from jaxmc.tuning.tuner import Tuner, chain
 
+# The best acceptance rate of a random walk in one dimension.
 _GOAL = 0.44
 _SCALE_LIMITS = (0.5, 1e8)
 
@@ -30,7 +40,7 @@ def integer_walk(scale: float | None = None) -> Kernel:
     return IntegerWalk(scale, learns=scale is None)
 
 
-@pytree
+@pytree(stored_as="integer_walk")
 class IntegerWalk(Kernel):
     scale: Any
     learns: bool = static()
@@ -56,16 +66,11 @@ class IntegerWalk(Kernel):
         stats = {name: value.mean(dtype=float) for name, value in stats.items()}
         return State(unravel(sites), log_density), Info(stats, chances)
 
-    def prepare(self, target: Target, position: PyTree, num_chains: int) -> tuple[Self, Any]:
-        scale = self._scales(ravel_pytree(position)[0].size)
-        return replace(self, scale=scale), jnp.zeros(()) if self.learns else None
+    def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
+        return Spec(num_warmup=300, discrete=by_leaf(position, int))
 
-    def tune(self, tuning: Any, feedback: Array, clock: Clock) -> tuple[Self, Any]:
-        scale = steer(self.scale, feedback.mean(-1) - _GOAL, clock, feedback.shape[-1])
-        return replace(self, scale=jnp.clip(scale, *_SCALE_LIMITS)), tuning
-
-    def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
-        return Plan(num_warmup=300, num_draws=1000)
-
-    def discrete_types(self, target: Target, position: PyTree) -> list[Any]:
-        return [int] * len(jax.tree.leaves(position))
+    def tuner(self, target: Target, position: PyTree) -> Tuner:
+        size = ravel_pytree(position)[0].size
+        fill = Tuner(lambda kernel, _: (replace(kernel, scale=kernel._scales(size)), None))
+        learn = steering("scale", lambda seen: seen.feedback - _GOAL, _SCALE_LIMITS)
+        return chain(fill, learn) if self.learns else fill

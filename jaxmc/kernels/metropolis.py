@@ -1,24 +1,29 @@
-"""The Metropolis rule, and the state of kernels that move in unconstrained coordinates."""
+"""The Metropolis rule, and what the gradient-free kernels in coordinates share."""
 
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc.core.pytrees import PyTree, pytree, select
-from jaxmc.kernels.base import Kernel
-from jaxmc.model.coordinates import Chart
+from jaxmc.core.pytrees import PyTree, default_float, pytree, select
+from jaxmc.kernels.base import Kernel, Stats
+from jaxmc.model.coordinates import Coordinates, Point
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.tuning.shape import Cloud
+from jaxmc.tuning import Metric, Tuner, chain, metric_tuner
+from jaxmc.tuning.metric import identity, require_dimension
+from jaxmc.tuning.step_size import steering
 
 S = TypeVar("S")
 
 
-def accept_or_reject(
-    noise: Noise, state: S, proposal: S, log_ratio: Array
-) -> tuple[S, dict[str, Array]]:
-    """The next state and its stats. A NaN ratio compares false, so it is rejected."""
+def accept_or_reject(noise: Noise, state: S, proposal: S, log_ratio: Array) -> tuple[S, Stats]:
+    """The proposal with probability `exp(log_ratio)` and otherwise the state, and the stats.
+
+    A NaN ratio is rejected, and counted.
+    """
     accepted = -noise.exponential() < log_ratio
     stats = {"acceptance": accepted, "nan_proposal": jnp.isnan(log_ratio)}
     return select(accepted, proposal, state), stats
@@ -28,39 +33,44 @@ def acceptance_probability(log_ratio: Array) -> Array:
     return jnp.where(jnp.isnan(log_ratio), 0, jnp.exp(jnp.minimum(log_ratio, 0)))
 
 
-@pytree
-class Point:
-    """A position with its unconstrained coordinates."""
-
-    position: PyTree
-    log_density: Array
-    log_jacobian: Array
-    coordinates: Array
-
-    @staticmethod
-    def at(chart: Chart, coordinates: Array) -> "Point":
-        return Point(*chart.evaluate(coordinates)[1], coordinates)
-
-    @staticmethod
-    def of(chart: Chart, position: PyTree, log_density: Array) -> "Point":
-        coordinates = chart.coordinates(position)
-        return Point(position, log_density, chart.position(coordinates)[1], coordinates)
-
-    def log_ratio(self, earlier: "Point") -> Array:
-        # Subtracting first keeps a small Jacobian from being lost in a large log density.
-        return (self.log_density - earlier.log_density) + (self.log_jacobian - earlier.log_jacobian)
-
-    def cloud(self, target: Target, gradient: Array | None = None) -> Cloud:
-        return Cloud(self.coordinates, gradient, self.log_density, target.context())
+def dimension_of(target: Target, position: PyTree) -> int:
+    """The number of coordinates, also of a start that is still typed as whole numbers."""
+    reals = jax.tree.map(lambda x: jax.ShapeDtypeStruct(jnp.shape(x), default_float()), position)
+    return Coordinates(target, reals).dimension
 
 
 class CoordinateKernel(Kernel):
     """A gradient-free kernel whose state is a `Point`."""
 
-    uses_coordinates = True
-
     def enter(
-        self, target: Target, position: PyTree, previous: Any = None, log_density: Any = None
+        self,
+        target: Target,
+        position: PyTree,
+        previous: Point | None = None,
+        log_density: Array | None = None,
     ) -> Point:
-        chart = Chart(target, position)
-        return Point.of(chart, position, target(position) if log_density is None else log_density)
+        return Coordinates(target, position).enter(position, previous, log_density)
+
+
+@pytree
+class LearnedSteps(CoordinateKernel):
+    """Steps of `step_size` in the units of `metric`, which grow while the feedback is positive."""
+
+    step_size: Array | None = None
+    metric: Metric | None = None
+
+    def first_step_size(self, dimension: int) -> float:
+        raise NotImplementedError
+
+    def steps(self, space: Coordinates) -> tuple[Array, Metric]:
+        size = self.first_step_size(space.dimension) if self.step_size is None else self.step_size
+        metric = self.metric or identity(space.dimension)
+        require_dimension(metric, space.dimension, space.target.label)
+        return jnp.asarray(size, float), metric
+
+    def tuner(self, target: Target, position: PyTree) -> Tuner:
+        def fill(kernel: LearnedSteps, states: Point) -> tuple[LearnedSteps, None]:
+            step_size, metric = kernel.steps(Coordinates(target, position))
+            return replace(kernel, step_size=step_size, metric=metric), None
+
+        return chain(Tuner(fill), metric_tuner(), steering("step_size", lambda seen: seen.feedback))

@@ -7,8 +7,15 @@ import jax.numpy as jnp
 
 from jaxmc.core.pytrees import PyTree, pytree, static
 from jaxmc.kernels import blockwise
-from jaxmc.kernels.base import Info, Kernel, Plan, State
-from jaxmc.kernels.metropolis import accept_or_reject
+from jaxmc.kernels.base import (
+    Info,
+    Kernel,
+    Spec,
+    State,
+)
+from jaxmc.kernels.metropolis import (
+    accept_or_reject,
+)
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
 
@@ -43,7 +50,7 @@ def hastings_move(
     return state, Info(stats)
 
 
-@pytree
+@pytree(stored_as="metropolis_hastings")
 class MetropolisHastings(Kernel):
     proposal: Callable[..., Any] = static()
 
@@ -53,17 +60,16 @@ class MetropolisHastings(Kernel):
     def move(self, noise: Noise, target: Target, state: State) -> tuple[State, Info]:
         return hastings_move(self.distribution, noise, target, state)
 
-    def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
-        return Plan(num_warmup=1000, num_draws=1000)
-
-    def user_code(self, noise: Noise, target: Target, position: PyTree) -> Any:
-        distribution = self.distribution(target, position)
-        value = blockwise.draw(distribution, noise)
-        density = blockwise.has_density(distribution) and blockwise.log_prob(distribution, value)
-        return blockwise.new_position(value, target, position), density
-
-    def discrete_types(self, target: Target, position: PyTree) -> list[Any]:
+    def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
         def propose(position: PyTree) -> Any:
             return blockwise.draw(self.distribution(target, position), Noise.placeholder())
 
-        return blockwise.drawn_types(propose, target, position)
+        def user_code(noise: Noise) -> PyTree:
+            distribution = self.distribution(target, position)
+            value = blockwise.draw(distribution, noise)
+            has_density = blockwise.has_density(distribution)
+            log_prob = has_density and blockwise.log_prob(distribution, value)
+            return blockwise.new_position(value, target, position), log_prob
+
+        discrete = blockwise.drawn_types(propose, target, position)
+        return Spec(num_warmup=1000, discrete=discrete, user_code=(user_code,))

@@ -8,17 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmc.core.arguments import require_positive
 from jaxmc.core.pytrees import PyTree, namespace, pytree
 from jaxmc.core.variables import quoted, require_known, variables
-from jaxmc.kernels.base import Info, Kernel, Plan, require_positive
-from jaxmc.kernels.learned_steps import LearnedSteps
+from jaxmc.kernels.base import (
+    Info,
+    Kernel,
+    Spec,
+)
 from jaxmc.kernels.metropolis import (
     CoordinateKernel,
-    Point,
+    LearnedSteps,
     accept_or_reject,
     acceptance_probability,
+    dimension_of,
 )
-from jaxmc.model.coordinates import Chart
+from jaxmc.model.coordinates import Coordinates, Point
 from jaxmc.model.data import as_arrays
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
@@ -38,62 +43,62 @@ def random_walk(scale: Any = None) -> Kernel:
     return FixedWalk(jax.tree.map(lambda leaf: namespace(leaf).asarray(leaf, float), scale))
 
 
-def _walk(noise: Noise, chart: Chart, state: Point, step: Array) -> tuple[Point, Any, Array]:
-    proposal = Point.at(chart, state.coordinates + step)
+def _walk(noise: Noise, space: Coordinates, state: Point, step: Array) -> tuple[Point, Any, Array]:
+    proposal = space.point(state.coordinates + step)
     # A symmetric proposal cancels out of the Hastings ratio.
     log_ratio = proposal.log_ratio(state)
     return *accept_or_reject(noise, state, proposal, log_ratio), log_ratio
 
 
-def _plan(dimension: int) -> Plan:
+def _spec(target: Target, position: PyTree) -> Spec:
+    dimension = dimension_of(target, position)
     # A tuned walk needs about 3.5 steps per dimension for each independent draw.
-    return Plan(min(400 + 100 * dimension, 20_000), min(500 + 250 * dimension, 20_000))
+    lengths = min(400 + 100 * dimension, 20_000), min(500 + 250 * dimension, 20_000)
+    return Spec(*lengths)
 
 
-@pytree
+@pytree(stored_as="random_walk")
 class RandomWalk(LearnedSteps):
     def first_step_size(self, dimension: int) -> float:
         return 2.38 / dimension**0.5
 
     def move(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
-        chart = Chart(target, state.position)
-        size, metric = self._steps(chart)
-        step = size * metric.color(noise.normal((chart.dimension,)))
-        state, stats, log_ratio = _walk(noise, chart, state, step)
+        space = Coordinates(target, state.position)
+        size, metric = self.steps(space)
+        step = size * metric.color(noise.normal((space.dimension,)))
+        state, stats, log_ratio = _walk(noise, space, state, step)
         # The best rate falls from 0.44 in one dimension to 0.234 in many.
-        surplus = acceptance_probability(log_ratio) - (0.234 + 0.206 / chart.dimension)
-        return state, Info(stats, (state.cloud(target), surplus))
+        surplus = acceptance_probability(log_ratio) - (0.234 + 0.206 / space.dimension)
+        return state, Info(stats, surplus)
 
-    def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
-        return _plan(Chart(target, position).dimension)
+    def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
+        return _spec(target, position)
 
 
-@pytree
+@pytree(stored_as="fixed_random_walk")
 class FixedWalk(CoordinateKernel):
     scale: PyTree
 
     def move(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
-        chart = Chart(target, state.position)
-        step = self._scales(chart, state.position) * noise.normal((chart.dimension,))
-        state, stats, _ = _walk(noise, chart, state, step)
+        space = Coordinates(target, state.position)
+        step = self._scales(space, state.position) * noise.normal((space.dimension,))
+        state, stats, _ = _walk(noise, space, state, step)
         return state, Info(stats)
 
-    def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
-        chart = Chart(target, position)
-        jax.eval_shape(lambda: self._scales(chart, position))
-        return _plan(chart.dimension)
+    def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
+        return _spec(target, position)
 
-    def _scales(self, chart: Chart, position: PyTree) -> Array:
+    def _scales(self, space: Coordinates, position: PyTree) -> Array:
         if hasattr(self.scale, "shape"):
-            is_array = len(chart.sizes) == 1 and np.shape(self.scale) == chart.shapes[0]
+            is_array = len(space.sizes) == 1 and np.shape(self.scale) == space.shapes[0]
             flat = jnp.ravel(self.scale) if is_array else self.scale
-            return _fit(flat, (chart.dimension,), chart.target.label)
+            return _fit(flat, (space.dimension,), space.target.label)
         if isinstance(self.scale, Mapping):
             require_known(self.scale, variables(position), "scale")
             if missing := [name for name in variables(position) if name not in self.scale]:
                 raise ValueError(f"scale has no entry for {quoted(missing)}. Give one for each.")
         scales = jax.tree.leaves(jax.tree.broadcast(self.scale, position))
-        pairs = zip(scales, chart.shapes, strict=True)
+        pairs = zip(scales, space.shapes, strict=True)
         return jnp.concatenate([_fit(*pair, "its variable").ravel() for pair in pairs])
 
 

@@ -1,18 +1,24 @@
 """Apply a kernel several times in a row."""
 
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmc.core.arguments import require_count
 from jaxmc.core.pytrees import PyTree, pytree, static, take
-from jaxmc.kernels.base import Composite, Info, Kernel, Part, require_count
-from jaxmc.kernels.custom import as_kernel
+from jaxmc.kernels.base import (
+    ChainState,
+    Info,
+    Kernel,
+    Spec,
+)
+from jaxmc.kernels.custom import as_kernel, spec_of
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.tuning.clock import Clock
+from jaxmc.tuning.tuner import Memory, Observation, Tuner
 
 
 def repeat(kernel: Any, times: int) -> Kernel:
@@ -23,36 +29,46 @@ def repeat(kernel: Any, times: int) -> Kernel:
     return Repeat(as_kernel(kernel, "repeat's first argument"), require_count("times", times, 1))
 
 
-@pytree
-class Repeat(Composite):
+@pytree(stored_as="repeat")
+class Repeat(Kernel):
     kernel: Kernel
     times: int = static()
 
-    def _members(self, target: Target, position: PyTree) -> list[Part]:
-        return [Part(self.kernel, target, position)]
-
     def enter(
-        self, target: Target, position: PyTree, previous: Any = None, log_density: Any = None
-    ) -> Any:
+        self,
+        target: Target,
+        position: PyTree,
+        previous: ChainState = None,
+        log_density: Array | None = None,
+    ) -> ChainState:
         return self.kernel.enter(target, position, previous, log_density)
 
-    def move(self, noise: Noise, target: Target, state: Any) -> tuple[Any, Info]:
-        def once(state: Any, index: Array) -> tuple[Any, Info]:
+    def move(self, noise: Noise, target: Target, state: ChainState) -> tuple[ChainState, Info]:
+        summed = self.kernel.spec(target, state.position, None).summed
+
+        def once(state: ChainState, index: Array) -> tuple[ChainState, Info]:
             return self.kernel.move(noise.at(index), target, state)
 
-        def combine(path: tuple[Any, ...], values: Array) -> Array:
-            return values.sum(0) if path[-1].key == "num_gradients" else values.mean(0, dtype=float)
+        def reduce(path: tuple[Any, ...], values: Array) -> Array:
+            return values.sum(0) if path[-1].key in summed else values.mean(0, dtype=float)
 
         state, infos = lax.scan(once, state, jnp.arange(self.times))
-        return state, Info(jax.tree.map_with_path(combine, infos.stats), take(infos.feedback, -1))
+        return state, Info(jax.tree.map_with_path(reduce, infos.stats), take(infos, -1))
 
-    def prepare(self, target: Target, position: PyTree, num_chains: int) -> tuple[Self, Any]:
-        kernel, tuning = self.kernel.prepare(target, position, num_chains)
-        return replace(self, kernel=kernel), tuning
+    def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
+        return spec_of(self.kernel, target, position, num_chains)
 
-    def tune(self, tuning: Any, feedback: Any, clock: Clock) -> tuple[Self, Any]:
-        kernel, tuning = self.kernel.tune(tuning, feedback, clock)
-        return replace(self, kernel=kernel), tuning
+    def tuner(self, target: Target, position: PyTree) -> Tuner:
+        inner = self.kernel.tuner(target, position)
 
-    def evidence(self, averages: dict[str, Any]) -> tuple[Any, Any] | None:
-        return self.kernel.evidence(averages)
+        def init(kernel: Repeat, states: ChainState) -> tuple[Repeat, Memory]:
+            tuned, memory = inner.init(kernel.kernel, states)
+            return replace(kernel, kernel=tuned), memory
+
+        def update(kernel: Repeat, memory: Memory, seen: Observation) -> tuple[Repeat, Memory]:
+            assert inner.update is not None
+            last = replace(seen, stats=seen.feedback.stats, feedback=seen.feedback.feedback)
+            tuned, memory = inner.update(kernel.kernel, memory, last)
+            return replace(kernel, kernel=tuned), memory
+
+        return Tuner(init, update if inner.update else None)

@@ -7,10 +7,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmc.core.pytrees import PyTree, pytree, select
-from jaxmc.kernels.base import Info, Kernel, Plan
-from jaxmc.kernels.learned_steps import LearnedSteps
-from jaxmc.kernels.metropolis import Point
-from jaxmc.model.coordinates import Chart
+from jaxmc.kernels.base import (
+    Info,
+    Kernel,
+    Spec,
+)
+from jaxmc.kernels.metropolis import (
+    LearnedSteps,
+)
+from jaxmc.model.coordinates import Coordinates, Point
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
 
@@ -40,31 +45,31 @@ class _Search(NamedTuple):
     saw_nan: Array
 
 
-@pytree
+@pytree(stored_as="slice_sampler")
 class SliceSampler(LearnedSteps):
     def first_step_size(self, dimension: int) -> float:
         return 4.0
 
     def move(self, noise: Noise, target: Target, state: Point) -> tuple[Point, Info]:
-        chart = Chart(target, state.position)
-        width, metric = self._steps(chart)
+        space = Coordinates(target, state.position)
+        width, metric = self.steps(space)
 
         def along_axis(point: Point, axis: Array) -> tuple[Point, tuple[Array, ...]]:
-            direction = width * metric.color(jax.nn.one_hot(axis, chart.dimension, dtype=float))
-            found = _slice(noise.at(axis), chart, point, direction)
+            direction = width * metric.color(jax.nn.one_hot(axis, space.dimension, dtype=float))
+            found = _slice(noise.at(axis), space, point, direction)
             return found.point, (found.steps_out, found.shrinks, found.moved, found.saw_nan)
 
-        state, counts = lax.scan(along_axis, state, jnp.arange(chart.dimension))
+        state, counts = lax.scan(along_axis, state, jnp.arange(space.dimension))
         steps_out, shrinks, moved, saw_nan = counts
         surplus = jnp.tanh((_SHRINKS_PER_STEP_OUT * steps_out - shrinks).mean(dtype=float) / 8)
         stats = {"acceptance": moved.any(), "nan_proposal": saw_nan.all() & ~moved.any()}
-        return state, Info(stats, (state.cloud(target), surplus))
+        return state, Info(stats, surplus)
 
-    def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
-        return Plan(num_warmup=200, num_draws=500)
+    def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
+        return Spec(num_warmup=200, num_draws=500)
 
 
-def _slice(noise: Noise, chart: Chart, start: Point, direction: Array) -> _Search:
+def _slice(noise: Noise, space: Coordinates, start: Point, direction: Array) -> _Search:
     """Step out, then shrink. One loop does both, so each chain goes at its own pace."""
     depth = noise.exponential()
     offset, split = noise.uniform((2,))
@@ -78,7 +83,7 @@ def _slice(noise: Noise, chart: Chart, start: Point, direction: Array) -> _Searc
         on_left, on_right, shrinking = (phase == stage for stage in (_LEFT, _RIGHT, _SHRINKING))
         between = low + (high - low) * noise.at(index).uniform()
         where = jnp.where(on_left, low, jnp.where(on_right, high, between))
-        trial = Point.at(chart, start.coordinates + where * direction)
+        trial = space.point(start.coordinates + where * direction)
         inside = trial.log_ratio(start) > -depth
 
         grows_left, grows_right = on_left & inside, on_right & inside

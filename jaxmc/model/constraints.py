@@ -24,7 +24,7 @@ class Constraint:
 
     #: How many trailing axes make up one value.
     rank = 0
-    #: False if the unconstrained numbers hold more than the value does, as a radius beside an angle.
+    #: False if the free numbers hold more than the value does, such as a radius beside an angle.
     is_bijective = True
 
     def constrain(self, free: Array) -> tuple[Array, Array]:
@@ -52,7 +52,7 @@ class Constraint:
         return None
 
 
-@pytree
+@pytree(stored_as="Real")
 class Real(Constraint):
     def constrain(self, free: Array) -> tuple[Array, Array]:
         return free, jnp.zeros((), free.dtype)
@@ -67,7 +67,7 @@ class Real(Constraint):
         return "real"
 
 
-@pytree
+@pytree(stored_as="Positive")
 class Positive(Constraint):
     def constrain(self, free: Array) -> tuple[Array, Array]:
         return jnp.exp(free), free.sum()
@@ -85,7 +85,7 @@ class Positive(Constraint):
         return "positive"
 
 
-@pytree
+@pytree(stored_as="Interval")
 class Interval(Constraint):
     low: Any
     high: Any
@@ -128,7 +128,7 @@ class Interval(Constraint):
         return f"interval({self.low}, {self.high})"
 
 
-@pytree
+@pytree(stored_as="SumToZero")
 class SumToZero(Constraint):
     """The map is orthonormal, so it treats every element alike and has no Jacobian."""
 
@@ -153,7 +153,7 @@ class SumToZero(Constraint):
         return "sum_to_zero"
 
 
-@pytree
+@pytree(stored_as="Simplex")
 class Simplex(Constraint):
     """The softmax of logits that sum to zero."""
 
@@ -179,7 +179,7 @@ class Simplex(Constraint):
         return "simplex"
 
 
-@pytree
+@pytree(stored_as="UnitVector")
 class UnitVector(Constraint):
     """The direction of a free vector. The density is taken over the sphere's surface.
 
@@ -214,7 +214,7 @@ def _length(vector: Array) -> Array:
     return (vector**2).sum(-1, keepdims=True) ** 0.5
 
 
-@pytree
+@pytree(stored_as="Circular")
 class Circular(Constraint):
     """The angle of a unit vector in the plane."""
 
@@ -249,7 +249,7 @@ class Circular(Constraint):
         return f"circular({self.low}, {self.high})"
 
 
-@pytree
+@pytree(stored_as="Ordered")
 class Ordered(Constraint):
     first: Constraint
     rank = 1
@@ -291,7 +291,7 @@ def _diagonal(matrix: Array) -> Array:
     return jnp.diagonal(matrix, axis1=-2, axis2=-1)
 
 
-@pytree
+@pytree(stored_as="CorrelationCholesky")
 class CorrelationCholesky(Constraint):
     """The density is taken over the entries below the diagonal, as the LKJ density is."""
 
@@ -321,7 +321,7 @@ class CorrelationCholesky(Constraint):
         return "correlation_cholesky"
 
 
-@pytree
+@pytree(stored_as="PositiveDefinite")
 class PositiveDefinite(Constraint):
     """The density is taken over the lower triangle, as the Wishart density is."""
 
@@ -354,7 +354,7 @@ class PositiveDefinite(Constraint):
         return "positive_definite"
 
 
-@pytree
+@pytree(stored_as="Integers")
 class Integers(Constraint):
     low: float = static()
     high: float = static()

@@ -1,60 +1,142 @@
 """A block's continuous variables as one unconstrained vector."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxmc.core.pytrees import PyTree, default_float, is_float, leaf_names
+from jaxmc.core.pytrees import PyTree, default_float, instances, is_float, leaf_names, pytree
 from jaxmc.model.constraints import Integers
 from jaxmc.model.target import Target
 
+T = TypeVar("T")
 
-class Chart:
-    """Maps positions shaped like `template` to coordinates and back.
+# Forward mode costs one pass per coordinate, so beyond this many a gradient-free kernel is better.
+_MOST_FORWARD = 64
 
-    Leaves flagged in `held` are left out of the coordinates and keep the template's values.
+
+@pytree
+class Point:
+    """One chain's position with its unconstrained coordinates: the state of a continuous kernel.
+
+    `gradient` is that of `log_density + log_jacobian` in the coordinates, or None.
     """
 
-    def __init__(self, target: Target, template: PyTree, held: tuple[bool, ...] = ()) -> None:
+    position: PyTree
+    log_density: Array
+    log_jacobian: Array
+    coordinates: Array
+    gradient: Array | None
+
+    def log_ratio(self, earlier: "Point") -> Array:
+        """How much higher the density of the coordinates is here than at another point."""
+        # Subtracting first keeps a small Jacobian from being lost in a large log density.
+        return (self.log_density - earlier.log_density) + (self.log_jacobian - earlier.log_jacobian)
+
+
+class Coordinates:
+    """The map between positions shaped like `position` and vectors of `dimension` free numbers.
+
+    A kernel that moves in them honours every constraint. Leaves flagged in `held` are left out,
+    and keep the values that they have in `position`.
+    """
+
+    def __init__(self, target: Target, position: PyTree, held: tuple[bool, ...] = ()) -> None:
         self.target = target
-        self._leaves, self._structure = jax.tree.flatten(template)
-        constraints = target.constraints_of(template)
-        self._free = [
-            (index, constraint, constraint.free_shape(jnp.shape(leaf)))
-            for index, (leaf, constraint) in enumerate(zip(self._leaves, constraints, strict=True))
-            if not (held and held[index])
-        ]
-        self.shapes = [shape for _, _, shape in self._free]
+        self._leaves, self._structure = jax.tree.flatten(position)
+        pairs = enumerate(target.constraints_of(position))
+        self._free = {i: constraint for i, constraint in pairs if not (held and held[i])}
+        self.shapes = [c.free_shape(jnp.shape(self._leaves[i])) for i, c in self._free.items()]
         self.sizes = [math.prod(shape) for shape in self.shapes]
         self.dimension = sum(self.sizes)
-        for index, constraint, _ in self._free:
+        for index, constraint in self._free.items():
             if isinstance(constraint, Integers) or not is_float(self._leaves[index]):
                 raise ValueError(
-                    f"{leaf_names(template)[index]} is discrete, but its kernel moves real "
+                    f"{leaf_names(position)[index]} is discrete, but its kernel moves real "
                     "numbers. Give it a Gibbs block of its own with jaxmc.discrete or "
                     "jaxmc.integer_walk, or leave out kernel= to have that done."
                 )
 
-    def coordinates(self, position: PyTree) -> Array:
-        leaves = jax.tree.leaves(position)
-        parts = [constraint.unconstrain(leaves[i]).ravel() for i, constraint, _ in self._free]
-        return jnp.concatenate(parts) if parts else jnp.zeros(0, default_float())
+    def _split(self, coordinates: Array) -> list[Array]:
+        parts = lax.split(coordinates, self.sizes) if self.sizes else []
+        return [part.reshape(shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
-    def position(self, coordinates: Array) -> tuple[PyTree, Array]:
+    def unconstrain(self, position: PyTree, previous: Point | None = None) -> Array:
+        """The coordinates of a position. What it leaves open is taken from `previous`."""
+        leaves, constraints = jax.tree.leaves(position), self._free.values()
+        parts = [constraint.unconstrain(leaves[i]) for i, constraint in self._free.items()]
+        if previous is not None and not all(each.is_bijective for each in constraints):
+            triples = zip(constraints, parts, self._split(previous.coordinates), strict=True)
+            parts = [each.carry_over(part, earlier) for each, part, earlier in triples]
+        return jnp.concatenate([*map(jnp.ravel, parts)] or [jnp.zeros(0, default_float())])
+
+    def constrain(self, coordinates: Array) -> tuple[PyTree, Array]:
         """The position at these coordinates, and the log Jacobian of the map."""
         leaves, log_jacobian = list(self._leaves), jnp.zeros((), coordinates.dtype)
-        parts = jax.lax.split(coordinates, self.sizes) if self.sizes else []
-        for (index, constraint, shape), part in zip(self._free, parts, strict=True):
-            leaves[index], term = constraint.constrain(part.reshape(shape))
+        for (i, constraint), part in zip(self._free.items(), self._split(coordinates), strict=True):
+            leaves[i], term = constraint.constrain(part)
             log_jacobian = log_jacobian + term
         return jax.tree.unflatten(self._structure, leaves), log_jacobian
 
-    def evaluate(self, coordinates: Array) -> tuple[Array, tuple[Any, Array, Array]]:
-        """The log density of the coordinates, then `(position, log_density, log_jacobian)`."""
-        position, log_jacobian = self.position(coordinates)
-        # Extreme coordinates round onto the edge of the support, where they cannot be undone.
-        log_density = self.target.log_density(position)
-        return log_density + log_jacobian, (position, log_density, log_jacobian)
+    def point(self, coordinates: Array, *, with_gradient: bool = False) -> Point:
+        """The point at these coordinates."""
+
+        def evaluate(coordinates: Array) -> tuple[Array, Point]:
+            position, log_jacobian = self.constrain(coordinates)
+            # Extreme coordinates round onto the edge of the support, where they cannot be undone.
+            log_density = self.target(position)
+            point = Point(position, log_density, log_jacobian, coordinates, None)
+            return log_density + log_jacobian, point
+
+        if not with_gradient:
+            return evaluate(coordinates)[1]
+        gradient, point = self._differentiate(evaluate, coordinates)
+        return replace(point, gradient=gradient)
+
+    def gradient(self, coordinates: Array) -> Array:
+        """The gradient alone, which is cheaper than a point that has one."""
+
+        def evaluate(coordinates: Array) -> tuple[Array, None]:
+            position, log_jacobian = self.constrain(coordinates)
+            return self.target.unchecked(position) + log_jacobian, None
+
+        return self._differentiate(evaluate, coordinates)[0]
+
+    def enter(
+        self,
+        position: PyTree,
+        previous: Point | None = None,
+        log_density: Array | None = None,
+        *,
+        with_gradient: bool = False,
+    ) -> Point:
+        """The point at a position, from the arguments of `Kernel.enter`."""
+        coordinates = self.unconstrain(position, previous)
+        log_density = self.target(position) if log_density is None else log_density
+        gradient = self.gradient(coordinates) if with_gradient else None
+        return Point(position, log_density, self.constrain(coordinates)[1], coordinates, gradient)
+
+    def _differentiate(self, fn: Callable[[Array], tuple[Array, T]], at: Array) -> tuple[Array, T]:
+        # A while_loop has no reverse mode.
+        modes = [jax.grad, jax.jacfwd][: 1 + (self.dimension <= _MOST_FORWARD)]
+        errors = []
+        for mode in modes:
+            try:
+                return mode(fn, has_aux=True)(at)
+            except (ValueError, NotImplementedError, TypeError) as error:
+                errors.append(error)
+        jax.eval_shape(fn, at)  # A fault of the density itself is its own.
+        raise ValueError(
+            f"JAX cannot differentiate log_density with respect to {self.target.label}. Use a "
+            "gradient-free kernel: kernel=jaxmc.random_walk(), jaxmc.slice_sampler() or "
+            f"jaxmc.ensemble(). JAX said: {errors[0]}"
+        ) from errors[0]
+
+
+def free_leaves(state: PyTree) -> set[str]:
+    """The names of the leaves that a kernel with this state moves in coordinates."""
+    return {name for point in instances(state, Point) for name in leaf_names(point.position)}

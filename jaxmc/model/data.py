@@ -78,16 +78,17 @@ class Columns(dict[Any, Any]):
         return cls(zip(names, columns, strict=True))
 
 
-def _is_number_list(value: Any) -> bool:
+def is_number_list(value: Any) -> bool:
     def is_entry(entry: Any) -> bool:
         is_scalar = isinstance(entry, numbers.Number | np.bool_ | str) or entry is None
-        return is_scalar or getattr(entry, "shape", None) == () or _is_number_list(entry)
+        return is_scalar or getattr(entry, "shape", None) == () or is_number_list(entry)
 
     return isinstance(value, list | range) and len(value) > 0 and all(map(is_entry, value))
 
 
-def _is_pandas(value: Any, kind: str) -> bool:
-    return "pandas" in sys.modules and isinstance(value, getattr(sys.modules["pandas"], kind))
+def _is_instance(value: Any, package: str, *kinds: str) -> bool:
+    """`isinstance`, without importing an optional package."""
+    return any(isinstance(value, getattr(sys.modules.get(package), kind, ())) for kind in kinds)
 
 
 def as_arrays(tree: PyTree, label: str, table: type = dict) -> PyTree:
@@ -95,7 +96,7 @@ def as_arrays(tree: PyTree, label: str, table: type = dict) -> PyTree:
 
     def convert(path: tuple[Any, ...], value: Any) -> Any:
         name = jax.tree_util.keystr(path, simple=True, separator=".") or label
-        if _is_pandas(value, "DataFrame"):
+        if _is_instance(value, "pandas", "DataFrame"):
             return table({column: _as_array(value[column], str(column)) for column in value})
         if isinstance(value, np.ndarray) and value.dtype.names:
             return {column: _as_array(value[column], column) for column in value.dtype.names}
@@ -104,19 +105,19 @@ def as_arrays(tree: PyTree, label: str, table: type = dict) -> PyTree:
         if isinstance(value, list) and isinstance(value[0], list) and len(set(map(len, value))) > 1:
             return [_as_array(row, name) for row in value]
         is_array_like = hasattr(value, "__array__") and not isinstance(value, jax.Array)
-        return _as_array(value, name) if is_array_like or _is_number_list(value) else value
+        return _as_array(value, name) if is_array_like or is_number_list(value) else value
 
-    return jax.tree.map_with_path(convert, tree, is_leaf=_is_number_list)
+    return jax.tree.map_with_path(convert, tree, is_leaf=is_number_list)
 
 
 def _as_array(value: Any, name: str) -> Any:
-    if _is_pandas(value, "Series") and value.hasnans:
+    if _is_instance(value, "pandas", "Series") and value.hasnans:
         value = value.astype(object).where(value.notna(), None)
     if np.ma.is_masked(value):
         value = value.astype(float).filled(np.nan)
     array = np.asarray(value)
     if array.dtype.kind in "biufcV":
-        return array
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
     entries = array.ravel().tolist()
     text = [e for e in entries if not (isinstance(e, numbers.Number | np.bool_) or e is None)]
     if text or array.dtype.kind in "mM":
@@ -149,8 +150,40 @@ def _is_numeric(leaf: Any) -> bool:
 
 def clean_data(data: PyTree) -> PyTree:
     """`data` with arrays and numbers as its only leaves."""
-    arrays = as_arrays(data, "data", Columns)
-    return jax.tree.map(lambda x: x if _is_numeric(x) else Fixed(x), arrays)
+
+    def clean(leaf: Any) -> Any:
+        if not _is_numeric(leaf):
+            return Fixed(leaf)
+        # pandas gives category codes 8 bits, which the first product overflows.
+        is_narrow = getattr(leaf, "dtype", None) in (np.int8, np.int16, np.uint8, np.uint16)
+        return leaf.astype(np.int32) if is_narrow else leaf
+
+    _require_aligned(data)
+    return jax.tree.map(clean, as_arrays(data, "data", Columns))
+
+
+def _require_aligned(data: PyTree) -> None:
+    """Refuse rows that pandas or xarray would pair by label, but arrays pair differently.
+
+    Reordering them would be a guess: an array beside them may follow either order.
+    """
+    first: dict[tuple[int, int], tuple[str, np.ndarray]] = {}
+    for path, leaf in jax.tree.leaves_with_path(data, is_leaf=is_number_list):
+        name = f"data{jax.tree_util.keystr(path)}"
+        if _is_instance(leaf, "xarray", "DataArray"):
+            indexes = list(leaf.indexes.values())
+        else:
+            indexes = [leaf.index] if _is_instance(leaf, "pandas", "Series", "DataFrame") else []
+        for index in indexes:
+            # The sum of the labels' hashes does not depend on their order.
+            labels = sys.modules["pandas"].util.hash_pandas_object(index).to_numpy()
+            other, order = first.setdefault((len(labels), int(labels.sum())), (name, labels))
+            if other != name and not np.array_equal(order, labels):
+                raise ValueError(
+                    f"{other} and {name} have the same labels in different orders, but the model "
+                    "pairs their rows by position. Put them in one order, as with "
+                    "b.reindex_like(a), or pass .to_numpy() if they are unrelated."
+                )
 
 
 def fix_integers(data: PyTree) -> PyTree:
@@ -164,10 +197,17 @@ def fix_integers(data: PyTree) -> PyTree:
 
 
 def unwrap(data: PyTree) -> PyTree:
-    """The data as the user's functions receive it."""
-    return jax.tree.map(
-        lambda node: node.value if _is_fixed(node) else jnp.asarray(node), data, is_leaf=_is_fixed
-    )
+    """The data as the user's functions receive it, in the precision that JAX computes in."""
+    if too_large := overflows(data):
+        raise ValueError(
+            f"{too_large[0]} in the data holds integers beyond 32 bits. Drop it, or use float64."
+        )
+    return unfix(jax.tree.map(jnp.asarray, cast(data)))
+
+
+def unfix(data: PyTree) -> PyTree:
+    """The data with each `Fixed` entry replaced by what it holds."""
+    return jax.tree.map(lambda x: x.value if _is_fixed(x) else x, data, is_leaf=_is_fixed)
 
 
 def cast(tree: PyTree) -> PyTree:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmc.core.pytrees import PyTree, default_float, take
+from jaxmc.core.pytrees import Opaque, PyTree, default_float, shapes_of, take
 
 
 def external(fn: Callable[..., Any], *, vectorized: bool = False) -> Callable[..., Array]:
@@ -26,42 +27,56 @@ def external(fn: Callable[..., Any], *, vectorized: bool = False) -> Callable[..
     if not callable(fn):
         raise TypeError(f"external takes a function of the position, but got {fn!r}.")
 
-    def evaluate(positions: PyTree, data: tuple[PyTree, ...], count: int) -> np.ndarray:
-        if vectorized:
-            values = np.asarray(fn(positions, *data))
-        else:
-            values = np.array([fn(take(positions, row), *data) for row in range(count)])
-        if values.size != count:
-            raise ValueError(
-                f"{fn} must give one number for each of {count} positions, but gave shape "
-                f"{values.shape}. Sum the terms of each position."
-            )
-        return values
-
     def log_density(position: PyTree, *data: PyTree) -> Array:
-        dtype = default_float()
         variables, position_structure = jax.tree.flatten(position)
-        variables = [jnp.asarray(variable) for variable in variables]
         leaves, data_structure = jax.tree.flatten(data)
-        arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Array)}
-        constants = [None if i in arrays else leaf for i, leaf in enumerate(leaves)]
-        types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (variables, arrays))
-
-        def on_host(*packed: PyTree) -> np.ndarray:
-            variables, arrays = jax.tree.map(_unpack, packed, types)
-            batch, rows = _as_rows(variables, [like.shape for like in types[0]])
-            shared = {i: arrays[i].reshape(like.shape) for i, like in types[1].items()}
-            entries = [shared.get(i, constant) for i, constant in enumerate(constants)]
-            data = jax.tree.unflatten(data_structure, entries)
-            values = evaluate(jax.tree.unflatten(position_structure, rows), data, math.prod(batch))
-            return np.ascontiguousarray(values, dtype).view(np.uint32).reshape(*batch, -1)
-
-        words = jax.ShapeDtypeStruct((dtype.itemsize // 4,), np.uint32)
-        packed = jax.tree.map(_pack, (variables, arrays))
-        value = jax.pure_callback(on_host, words, *packed, vmap_method="expand_dims")
-        return lax.bitcast_convert_type(_joined(value), dtype)
+        arrays = [*map(jnp.asarray, variables), *(x for x in leaves if isinstance(x, Array))]
+        call = _HostCall(
+            Opaque(fn),
+            vectorized,
+            (position_structure, data_structure),
+            tuple(None if isinstance(leaf, Array) else Opaque(leaf) for leaf in leaves),
+            tuple(shapes_of(arrays)),
+            default_float(),
+        )
+        words = jax.ShapeDtypeStruct((call.dtype.itemsize // 4,), np.uint32)
+        value = jax.pure_callback(call, words, *map(_pack, arrays), vmap_method="expand_dims")
+        return lax.bitcast_convert_type(_joined(value), call.dtype)
 
     return log_density
+
+
+@dataclass(frozen=True)
+class _HostCall:
+    """The callback. Equal ones call the same function, so they can share a compiled program.
+
+    `constants` has an entry for each leaf of the data: its value, or None if it is an argument.
+    """
+
+    fn: Opaque
+    vectorized: bool
+    structures: tuple[Any, Any]
+    constants: tuple[Opaque | None, ...]
+    types: tuple[jax.ShapeDtypeStruct, ...]
+    dtype: np.dtype
+
+    def __call__(self, *packed: Array) -> np.ndarray:
+        arrays, count = [*map(_unpack, packed, self.types)], self.structures[0].num_leaves
+        batch, rows = _as_rows(arrays[:count], [like.shape for like in self.types[:count]])
+        shared = map(lambda x, like: x.reshape(like.shape), arrays[count:], self.types[count:])
+        entries = [next(shared) if entry is None else entry.value for entry in self.constants]
+        positions, data = map(jax.tree.unflatten, self.structures, (rows, entries))
+        fn, size = self.fn.value, math.prod(batch)
+        if self.vectorized:
+            values = np.asarray(fn(positions, *data))
+        else:
+            values = np.array([fn(take(positions, row), *data) for row in range(size)])
+        if values.size != size:
+            raise ValueError(
+                f"{fn} must give one number for each of {size} positions, but gave shape "
+                f"{values.shape}. Sum the terms of each position."
+            )
+        return np.ascontiguousarray(values, self.dtype).view(np.uint32).reshape(*batch, -1)
 
 
 def _pack(array: Array) -> Array:

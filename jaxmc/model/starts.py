@@ -19,7 +19,7 @@ from jaxmc.core.pytrees import (
     take,
 )
 from jaxmc.core.variables import describe, variables
-from jaxmc.model.coordinates import Chart
+from jaxmc.model.coordinates import Coordinates
 from jaxmc.model.data import as_position, missing_values
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
@@ -78,7 +78,7 @@ def _log_density(target: Target, position: PyTree) -> Array:
     return jnp.where(all_finite(position) & target.contains(position), 0.0, -jnp.inf)
 
 
-@pytree
+@pytree(stored_as="PerChain")
 class PerChain(Start):
     positions: PyTree
 
@@ -95,11 +95,11 @@ class PerChain(Start):
     def find(
         self, noise: Noise, target: Target, discrete: tuple[bool, ...]
     ) -> tuple[PyTree, Array]:
-        position = take(jax.tree.map(jnp.asarray, self.positions), noise.lane)
+        position = take(jax.tree.map(jnp.asarray, self.positions), noise.chain)
         return position, _log_density(target, position)
 
 
-@pytree
+@pytree(stored_as="Drawn")
 class Drawn(Start):
     fn: Callable[..., PyTree] = static()
     like: PyTree = None
@@ -128,7 +128,7 @@ class Drawn(Start):
         return lax.while_loop(is_invalid, redraw, start)[1:]
 
 
-@pytree
+@pytree(stored_as="Around")
 class Around(Start):
     """Scatter around one position, ever closer until the density is not much below its own."""
 
@@ -143,25 +143,25 @@ class Around(Start):
     def find(
         self, noise: Noise, target: Target, discrete: tuple[bool, ...]
     ) -> tuple[PyTree, Array]:
-        chart = Chart(target, self.position, discrete)
-        centre = chart.coordinates(self.position)
+        space = Coordinates(target, self.position, discrete)
+        centre = space.unconstrain(self.position)
         # A start on the edge of its constraint, such as a scale of zero, moves to the middle.
         centre = jnp.where(jnp.isinf(centre) & all_finite(self.position), 0, centre)
         if target.function is None:
-            position = chart.position(centre)[0]
+            position = space.constrain(centre)[0]
             return position, _log_density(target, position)
-        lanes = jnp.stack([noise.lane // SUPERCHAIN * SUPERCHAIN, noise.lane])
-        allowed_drop = 20 + 5 * chart.dimension
+        chains = jnp.stack([noise.chain // SUPERCHAIN * SUPERCHAIN, noise.chain])
+        allowed_drop = 20 + 5 * space.dimension
 
         def attempt(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             index, _, at_centre, _ = carry
-            draw = lambda lane, i: noise.at(2 * index + i).on_lane(lane).normal(centre.shape)  # noqa: E731
-            common, own = jax.vmap(draw)(lanes, jnp.arange(2))
+            draw = lambda chain, i: noise.at(2 * index + i).on_chain(chain).normal(centre.shape)  # noqa: E731
+            common, own = jax.vmap(draw)(chains, jnp.arange(2))
             # Attempt 0 is the centre. If that is invalid it may be an undeclared edge, so look
             # just beside it; looking further would hide a mistake.
             radius = jnp.where(at_centre > -jnp.inf, 0.5 ** (index - 1.0), 1e-3) * (index > 0)
             coordinates = centre + radius * jnp.maximum(0.1 * abs(centre), 1) * (common + 0.1 * own)
-            position = chart.position(coordinates)[0]
+            position = space.constrain(coordinates)[0]
             log_density = target(position)
             return index + 1, position, jnp.where(index == 0, log_density, at_centre), log_density
 

@@ -10,17 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmc.core.fingerprints import Traced
 from jaxmc.core.pytrees import Opaque, PyTree, default_float, leaf_names, pytree
 from jaxmc.core.variables import quoted, require_known, variables, with_variables
 from jaxmc.model.constraints import Constraint, real
 from jaxmc.model.data import clean_data, unwrap
 
-# Tuners regress a block on the other variables when there are at most this many numbers in them.
-_MOST_CONTEXT = 24
-
 
 @pytree
-class Heat:
+class Temperature:
     """Flattens a density `p` to `p ** beta * reference ** (1 - beta)`."""
 
     beta: Array
@@ -51,17 +49,19 @@ class Target:
         self.names: tuple[str, ...] = ()
         self.is_bare = False
         self.given: PyTree = None
-        self.heat: Heat | None = None
+        self.temperature: Temperature | None = None
+        #: While a kernel is being tuned, the share of this round of warm-up that is done.
+        self.progress: Array | None = None
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         fixed = (Opaque(self.function), self.names, self.is_bare)
-        return (self.data, self.constraints, self.given, self.heat), fixed
+        return (self.data, self.constraints, self.given, self.temperature, self.progress), fixed
 
     @classmethod
     def tree_unflatten(cls, fixed: tuple[Any, ...], leaves: tuple[Any, ...]) -> "Target":
         target = object.__new__(cls)
         target.function, target.names, target.is_bare = fixed[0].value, *fixed[1:]
-        target.data, target.constraints, target.given, target.heat = leaves
+        target.data, target.constraints, target.given, target.temperature, target.progress = leaves
         return target
 
     def replace(self, **changes: Any) -> "Target":
@@ -71,9 +71,20 @@ class Target:
 
     def call(self, fn: Callable[..., Any], *args: Any) -> Any:
         """Call one of the user's functions, with the data last if there is any."""
+        if isinstance(fn, Traced):
+            return fn(*args, self.data)
         if self.data is None or not (fn is self.function or _takes(fn, len(args) + 1)):
             return fn(*args)
         return fn(*args, unwrap(self.data))
+
+    def traced(self, fn: Callable[..., Any], position: PyTree) -> Traced:
+        """One of the user's functions of the position, as it behaves now."""
+
+        def call(position: PyTree, data: PyTree) -> PyTree:
+            value = self.replace(data=data).call(fn, position)
+            return _as_scalar(value) if fn is self.function else jax.tree.map(jnp.asarray, value)
+
+        return Traced(call, position, self.data)
 
     def log_density(self, position: PyTree) -> Array:
         return jnp.where(self.contains(position), self.unchecked(position), -jnp.inf)
@@ -89,9 +100,9 @@ class Target:
             )
         whole = self.whole(position)
         value = _as_scalar(self.call(self.function, whole))
-        if self.heat is None:
+        if self.temperature is None:
             return value
-        return self.heat.blend(value, self.heat.reference.log_density(self, whole))
+        return self.temperature.blend(value, self.temperature.reference.log_density(self, whole))
 
     def contains(self, position: PyTree) -> Any:
         """Whether a position meets the constraints."""
@@ -122,13 +133,6 @@ class Target:
     def label(self) -> str:
         """How messages refer to this block."""
         return f"block {quoted(self.names)}" if self.names else "the position"
-
-    def context(self) -> Array:
-        """The variables outside this block as one vector; empty if there are none or too many."""
-        others = [value for name, value in variables(self.given).items() if name not in self.names]
-        leaves = [jnp.ravel(leaf).astype(default_float()) for leaf in jax.tree.leaves(others)]
-        small = [leaf for leaf in leaves if leaf.size <= _MOST_CONTEXT]
-        return jnp.concatenate([jnp.zeros(0), *small])[:_MOST_CONTEXT]
 
     def validate(self, position: PyTree) -> None:
         """Raise an error if the constraints do not fit the position."""

@@ -10,16 +10,28 @@ import jax
 import numpy as np
 
 from jaxmc import diagnostics
-from jaxmc.checks.problems import Problem, Verdict
-from jaxmc.core.pytrees import PyTree, is_traced, namespace, on_host, pytree, static, take
-from jaxmc.kernels.base import Kernel
+from jaxmc.checks.problems import Verdict
+from jaxmc.core.pytrees import (
+    PyTree,
+    instances,
+    is_traced,
+    namespace,
+    on_host,
+    pytree,
+    static,
+    take,
+)
+from jaxmc.kernels.base import Judge, Kernel
 from jaxmc.model.data import fix_integers
+from jaxmc.model.findings import Problem
 from jaxmc.model.target import Target
-from jaxmc.run.mapping import map_over
-from jaxmc.state.moments import Layout
-from jaxmc.state.run import Model, Run, Settings
-from jaxmc.storage import store as storage
+from jaxmc.run.config import Model
+from jaxmc.state.layout import Layout, unwrapped
+from jaxmc.state.run import Run, Settings
+from jaxmc.storage import store
 from jaxmc.storage.arviz_export import to_arviz
+from jaxmc.storage.mapping import map_over
+from jaxmc.storage.schema import Saved
 
 
 @pytree
@@ -49,12 +61,12 @@ class Result:
     def of(
         run: Run, settings: Settings, layout: Layout, stored: PyTree, model: Model | None = None
     ) -> "Result":
-        total = run.tally.total
+        total = run.moments.total
         with np.errstate(all="ignore"):
-            mean, std = (layout.kept.unravel(values) for values in total.pooled())
+            mean, std = layout.mean_and_std(*total.pooled())
         draws, per_draw = stored or (None, {})
         stats = _overlay(layout.stats.unravel(total.stats.T), per_draw)
-        stats = {**stats, "restarts": run.watch.restarts}
+        stats = {**stats, "restarts": run.warmup.restarts}
         result = Result(draws, stats, mean, std, run, settings, layout)
         # Kept out of the tree, so that mapping over a result never copies the user's data.
         object.__setattr__(result, "_model", model)
@@ -73,7 +85,7 @@ class Result:
     @property
     def num_draws(self) -> Any:
         """The number of kept draws in each chain."""
-        return self.run.tally.count[()]
+        return self.run.moments.count[()]
 
     @property
     def num_warmup(self) -> Any:
@@ -99,7 +111,8 @@ class Result:
     @property
     def _evidence(self) -> tuple[Any, Any]:
         with np.errstate(all="ignore"):
-            return self.kernel.evidence(self.stats) or (None, None)
+            judges = instances(self.kernel, Judge)
+            return judges[0].evidence(self.stats) if judges else (None, None)
 
     @property
     def _batch(self) -> tuple[int, ...]:
@@ -126,10 +139,6 @@ class Result:
             )
         return Verdict(on_host(self.run), self.settings, self.layout, self.draws)
 
-    def _adopt(self, verdict: Verdict) -> None:
-        """Take the problems from a verdict already reached on this run, as if read before."""
-        vars(self)["problems"] = verdict.problems
-
     @cached_property
     def problems(self) -> tuple[Problem, ...]:
         """Every reason found to doubt the result; empty if there is none."""
@@ -150,15 +159,40 @@ class Result:
         """A table of each variable's moments, quantiles and diagnostics, above any problems."""
         verdict = self.verdict()
         if self.draws is not None and self.num_draws > 0:
-            return diagnostics.summary(self)
-        kept = self.layout.kept
+            return self._with_angles(diagnostics.summary(self))
+        kept, numbers = self.layout.kept, self.layout.numbers
         with np.errstate(all="ignore"):
-            mean, sd = (values[: kept.size] for values in verdict.total.pooled())
-            ess = np.where(sd > 0, verdict.ess(), np.nan)
-            columns = {"mean": mean, "sd": sd, "mcse_mean": sd / np.sqrt(ess), "ess": ess}
-            columns["rhat"] = verdict.mixing.rhat()[: kept.size]
+            # An angle has two rows of moments, and is as good as the worse of them.
+            ess, rhat = np.full(kept.size, np.inf), np.zeros(kept.size)
+            np.minimum.at(ess, numbers, verdict.ess())
+            np.maximum.at(rhat, numbers, verdict.mixing.rhat()[: len(numbers)])
+            mean, sd = _flat(self.mean), _flat(self.std)
+            ess = np.where(sd > 0, ess, np.nan)
+            columns = {
+                "mean": mean,
+                "sd": sd,
+                "mcse_mean": sd / np.sqrt(ess),
+                "ess": ess,
+                "rhat": rhat,
+            }
         notes = tuple(problem.message for problem in self.problems) or ("No problems found.",)
-        return diagnostics.Summary(tuple(map(kept.name, range(kept.size))), columns, notes)
+        return diagnostics.Summary(tuple(kept.names), columns, notes)
+
+    @property
+    def unwrapped_draws(self) -> PyTree:
+        """The draws with each `circular` variable within half a turn of its mean."""
+        return unwrapped(self.draws, self.layout, self.mean) if self.layout.circles else self.draws
+
+    def _with_angles(self, summary: diagnostics.Summary) -> diagnostics.Summary:
+        for index, circle in self.layout.angles.items():
+            rows, columns = self.layout.kept.spans[index], summary.columns
+            columns["mean"][rows], columns["sd"][rows] = (
+                _flat(self.mean)[rows],
+                _flat(self.std)[rows],
+            )
+            for column in (values for title, values in columns.items() if title.endswith("%")):
+                column[rows] = circle.low + (column[rows] - circle.low) % (circle.high - circle.low)
+        return summary
 
     def map_draws(
         self, fn: Callable[..., PyTree], key: Any = None, *, data: PyTree = None
@@ -201,13 +235,15 @@ class Result:
         }
         return to_arviz(self.stored, coords, dims, observations)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write the result as a Zarr folder that `jaxmc.load` and xarray open.
 
-        An earlier jaxmc run at `path` is replaced, and anything else is refused.
+        An earlier state of this run at `path` is replaced. Any other run is replaced only with
+        `overwrite=True`, and what is not a jaxmc run never is.
         """
         self.verdict()
-        storage.save(path, on_host(self.run), self.settings, self.layout, self.stored)
+        saved = Saved(on_host(self.run), self.settings, self.layout)
+        store.save(path, saved, self.stored, overwrite)
 
     @property
     def stored(self) -> PyTree:
@@ -226,6 +262,10 @@ class Result:
         kinds = ", ".join(problem.kind for problem in self.problems) or "none"
         size = f"{self.settings.num_chains} chains of {self.num_draws} draws"
         return f"Result({size}; problems: {kinds})"
+
+
+def _flat(tree: PyTree) -> np.ndarray:
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
 
 
 def _overlay(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:

@@ -1,27 +1,36 @@
 """The entry points: `sample`, `resume` and `load`."""
 
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
+from jax.custom_batching import sequential_vmap
 from jax.extend.core import get_opaque_trace_state
 
-from jaxmc.core.cache import precision
-from jaxmc.core.pytrees import PyTree, on_host, take
-from jaxmc.kernels.base import require_count
+from jaxmc.core.arguments import require_count
+from jaxmc.core.jaxprs import open_closure, refusing_derivative
+from jaxmc.core.pytrees import PyTree, on_host, precision, take
+from jaxmc.model.findings import SamplingWarning
 from jaxmc.noise import Noise
-from jaxmc.run import request as options
-from jaxmc.run.analysis import analyse
-from jaxmc.run.call import Call, warn
-from jaxmc.run.request import Request
+from jaxmc.run import config, loop
+from jaxmc.run.config import Model, Request
+from jaxmc.run.executor import Executor
+from jaxmc.run.program import set_up
 from jaxmc.run.result import Result
-from jaxmc.run.traced import sample_traced
-from jaxmc.state.run import Model
-from jaxmc.storage import store as storage
+from jaxmc.run.session import Session
+from jaxmc.storage import store
 from jaxmc.storage.buffers import as_returned, require_fits
+
+_refuse_gradients = refusing_derivative(
+    "The draws of jaxmc.sample cannot be differentiated: accepting and rejecting is not smooth, "
+    "so the gradient would be wrong. Use jaxmc.expectation for the derivative of a posterior "
+    "mean, or jax.lax.stop_gradient on sample's inputs to treat the draws as constants."
+)
 
 
 def sample(
@@ -73,24 +82,24 @@ def sample(
         target_ess: Sample until every variable has this many effective draws, up to `num_draws`.
         max_seconds: Stop after about this long, compiling and warm-up included.
     """
-    model = options.read_model(log_density, init, kernel, data, constraints, keep)
+    model = config.read_model(log_density, init, kernel, data, constraints, keep)
     request = Request(
-        num_chains=options.read_chains(model, num_chains),
-        num_warmup=options.optional_count("num_warmup", num_warmup, 0),
-        num_draws=options.optional_count("num_draws", num_draws, 1),
+        num_chains=config.read_chains(model, num_chains),
+        num_warmup=config.optional_count("num_warmup", num_warmup, 0),
+        num_draws=config.optional_count("num_draws", num_draws, 1),
         thin=require_count("thin", thin, 1),
         stores_draws=not isinstance(keep, str),
-        is_double=options.read_dtype(dtype),
+        is_double=config.read_dtype(dtype),
         target_ess=target_ess,
         max_seconds=max_seconds,
-        mesh=options.read_devices(devices),
+        mesh=config.read_devices(devices),
         progress=progress,
         checkpoint=checkpoint,
     )
-    noise = options.read_key(key)
+    noise = config.read_key(key)
     if _is_transformed():
         return _sample_transformed(model, noise, request)
-    return warn(Call(model, noise, request).sample())
+    return _warn(Session(model, noise, request).sample())
 
 
 def _is_transformed() -> bool:
@@ -105,16 +114,38 @@ def _sample_transformed(model: Model, noise: Noise, request: Request) -> Result:
             raise ValueError(
                 f"{name}= needs the host, so it cannot be used under jit, vmap or grad."
             )
-    is_double = jax.enable_x64.value if request.is_double is None else request.is_double
-    with precision(is_double):
-        analysis = analyse(model, request.num_chains, request.num_devices)
-        settings, num_draws = request.settings(model, analysis), request.goal(analysis).num_draws
-        request.require_even_shares(settings)
+    with precision(request.is_double):
+        setup = set_up(model, noise, request.num_chains, request.mesh)
+        settings = request.settings(model, setup.spec, setup.num_chains)
+        executor = Executor(model, setup, settings)
+        executor.require_memory()
+        num_draws = request.goal(setup.spec, executor.layout, settings).num_draws
         if settings.stores_draws:
-            require_fits(analysis.layout.per_draw, settings.num_chains, num_draws)
-        job, kernel, start = analysis.inputs(model, noise)
-        inputs = (replace(job, mesh=request.mesh), kernel, start)
-        return sample_traced(inputs, analysis, settings, num_draws)
+            require_fits(executor.layout.per_draw, settings.num_chains, num_draws)
+        opened, closed_over = open_closure(lambda: _whole_result(executor, num_draws))
+        if jax.default_backend() == "cpu":
+            # One data set's chains already fill the vector lanes. Taken in turn, each stays in
+            # cache and none waits for another's longer warm-up or trajectories.
+            opened = sequential_vmap(opened)
+        return opened(_refuse_gradients(closed_over))
+
+
+def _whole_result(executor: Executor, num_draws: int) -> Result:
+    run, stored, is_valid = loop.whole_run(executor, num_draws)
+    result = Result.of(run, executor.settings, executor.layout, stored)
+
+    # Nothing can be raised here, so make sure that an invalid run cannot pass for an answer.
+    def spoil(leaf: Array) -> Array:
+        return jnp.where(is_valid, leaf, jnp.nan) if leaf.dtype.kind == "f" else leaf
+
+    draws, mean, std = jax.tree.map(spoil, (result.draws, result.mean, result.std))
+    return replace(result, draws=draws, mean=mean, std=std)
+
+
+def _warn(result: Result) -> Result:
+    for problem in result.problems:
+        warnings.warn(SamplingWarning(problem), stacklevel=3)
+    return result
 
 
 def resume(
@@ -160,17 +191,17 @@ def resume(
     request = Request(
         num_chains=settings.num_chains,
         num_warmup=settings.num_warmup,
-        num_draws=options.optional_count("num_draws", num_draws, 1),
+        num_draws=config.optional_count("num_draws", num_draws, 1),
         thin=settings.thin,
         stores_draws=settings.stores_draws,
         is_double=settings.dtype == "float64",
         target_ess=target_ess,
         max_seconds=max_seconds,
-        mesh=options.read_devices(devices),
+        mesh=config.read_devices(devices),
         progress=progress,
         checkpoint=checkpoint,
     )
-    return warn(Call(model, on_host(result.run.noise), request).resume(result, kernel is None))
+    return _warn(Session(model, on_host(result.run.noise), request).resume(result, kernel is None))
 
 
 def _model_for(result: Result, *given: Any) -> Model:
@@ -189,7 +220,7 @@ def _model_for(result: Result, *given: Any) -> Model:
             "This result does not hold its model. Pass it again, as in "
             "jaxmc.resume(result, log_density, data=data, constraints=constraints, num_draws=1000)."
         )
-    return options.read_model(log_density, *rest)
+    return config.read_model(log_density, *rest)
 
 
 def load(path: str | os.PathLike[str]) -> Result:
@@ -197,6 +228,6 @@ def load(path: str | os.PathLike[str]) -> Result:
 
     Draws above 256 MB stay on disk, as arrays that read whatever part is indexed.
     """
-    (run, settings, layout), stored = storage.read(path)
-    run = replace(run, tuning=None) if run.watch.is_done else run
+    (run, settings, layout), stored = store.read(path)
+    run = replace(run, tuning=None) if run.warmup.is_done else run
     return Result.of(run, settings, layout, as_returned(stored))

@@ -14,16 +14,23 @@ from jaxmc.model.data import as_arrays
 _STAT_NAMES = {"acceptance": "acceptance_rate", "num_gradients": "n_steps"}
 
 
-def _named(tree: PyTree, bare_name: str = "x") -> dict[str, np.ndarray]:
-    leaves = jax.tree.leaves(tree)
-    names = [bare_name] if leaves and leaves[0] is tree else leaf_names(tree)
-    return dict(zip(names, map(np.asarray, leaves), strict=True))
+def _named(tree: PyTree, slash: str, bare_name: str = "x") -> dict[str, np.ndarray]:
+    """Every leaf under a name of its own. Where two collide, the less literal one gains a `_`."""
+    paths, leaves = [path for path, _ in jax.tree.leaves_with_path(tree)], jax.tree.leaves(tree)
+    wanted = [bare_name] if paths == [()] else leaf_names(tree)
+    names: dict[str, int] = {}
+    for index in sorted(range(len(paths)), key=lambda i: len(paths[i]) + wanted[i].count("/")):
+        name = wanted[index].replace("/", slash)
+        while name in names:
+            name += "_"
+        names[name] = index
+    return {name: np.asarray(leaves[names[name]]) for name in sorted(names, key=names.__getitem__)}
 
 
-def _sample_stats(stats: PyTree) -> dict[str, np.ndarray]:
+def _sample_stats(stats: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     found: dict[str, Any] = {}
     by_stat: dict[str, list[np.ndarray]] = {}
-    for name, values in _named(stats).items():
+    for name, values in stats.items():
         block, dot, stat = name.rpartition(".")
         found[block + dot + _STAT_NAMES.get(stat, stat)] = values
         by_stat.setdefault(stat, []).append(values)
@@ -48,21 +55,31 @@ def to_arviz(
 
     if stored is None:
         raise ValueError('ArviZ needs draws, but this run had keep="moments". Sample without it.')
-    groups = {"posterior": _named(stored[0])}
-    if stats := _sample_stats(stored[1]):
+    is_tree = int(arviz.__version__.split(".")[0]) >= 1
+    slash = "." if is_tree else "/"  # A DataTree reads a slash as a path.
+
+    def legal(name: Any) -> Any:
+        return name.replace("/", slash) if isinstance(name, str) else name
+
+    groups = {"posterior": _named(stored[0], slash)}
+    if stats := _sample_stats(_named(stored[1], slash)):
         groups["sample_stats"] = stats
     for group, tree in observations.items():
         if tree is not None:
-            groups[group] = _named(as_arrays(tree, group), "y")
-    if taken := {"chain", "draw"} & set(groups["posterior"]):
+            groups[group] = _named(as_arrays(tree, group), slash, "y")
+    axes = {
+        legal(name): [*map(legal, [x] if isinstance(x, str) else x)]
+        for name, x in (dims or {}).items()
+    }
+    require_known(axes, [name for group in groups.values() for name in group], "dims")
+    drawn = groups["posterior"].keys()
+    if taken := drawn & {"chain", "draw"}.union(*(axes.get(name, ()) for name in drawn)):
         raise ValueError(f"ArviZ keeps the name {taken.pop()!r} for an axis. Rename that variable.")
-    require_known(dims or (), [name for group in groups.values() for name in group], "dims")
-    axes = {name: [x] if isinstance(x, str) else list(x) for name, x in (dims or {}).items()}
-    options = {"coords": coords, "dims": axes or None}
+    # xarray would read a tuple of labels as (dimensions, values).
+    labels = {legal(k): x if hasattr(x, "shape") else list(x) for k, x in (coords or {}).items()}
+    options = {"coords": labels or None, "dims": axes or None}
     with warnings.catch_warnings():
         # ArviZ takes more chains than draws for swapped axes, but here that is ordinary.
         warnings.filterwarnings("ignore", ".*(More chains|chain dimension to be longer)")
         from_dict: Any = arviz.from_dict  # Its signature differs between ArviZ 0 and 1.
-        if int(arviz.__version__.split(".")[0]) < 1:
-            return from_dict(**groups, **options)
-        return from_dict(groups, **options)
+        return from_dict(groups, **options) if is_tree else from_dict(**groups, **options)

@@ -1,7 +1,9 @@
 """Host memory for the draws."""
 
+import contextlib
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,32 +11,51 @@ import jax
 import numpy as np
 
 from jaxmc.core.pytrees import PyTree
-from jaxmc.state.moments import Shapes
+from jaxmc.state.layout import Shapes
 
 # JAX adopts a host buffer without copying it only if it starts on such a boundary.
 _ALIGNMENT = 64
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+# The rest is for Python, JAX and the model.
+_USABLE_SHARE = 0.8
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """The memory limits of this process's control groups, and of every group above them."""
+    lines = _OWN_CGROUPS.read_text().splitlines() if os.access(_OWN_CGROUPS, os.R_OK) else []
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        # Version 2 names no controllers. Version 1 has a hierarchy for each.
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError):
+                yield int((_CGROUP_ROOT / controllers / folder / name).read_text())
 
 
 def memory_bytes() -> float:
-    """The memory of the machine or container, or infinity on systems that do not tell."""
+    """The memory of the machine, container or job, or infinity on systems that do not tell."""
     if not hasattr(os, "sysconf"):
         return math.inf
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    try:
-        return min(physical, int(_CONTAINER_LIMIT.read_text()))
-    except (OSError, ValueError):
-        return physical
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits()])
+
+
+def require_memory(needed_bytes: float, what: str, mend: str) -> None:
+    """Refuse what cannot fit. `what` is a plural, as in "128 chains", and `mend` a sentence."""
+    if needed_bytes > _USABLE_SHARE * (available := memory_bytes()):
+        raise MemoryError(
+            f"{what} need {needed_bytes / 1e9:,.1f} GB, but this process may use "
+            f"{available / 1e9:,.1f} GB in all. {mend}"
+        )
 
 
 def require_fits(shapes: Shapes, num_chains: int, num_draws: int) -> None:
-    needed = shapes.bytes() * num_chains * num_draws
-    if needed > 0.8 * memory_bytes():
-        raise MemoryError(
-            f"{num_chains:,} chains of {num_draws:,} draws need {needed / 1e9:,.1f} GB, but this "
-            f"machine has {memory_bytes() / 1e9:,.1f} GB. Take fewer draws with a larger thin=, "
-            'store less with keep=fn or keep="moments", or stream to disk with checkpoint=path.'
-        )
+    require_memory(
+        shapes.bytes() * num_chains * num_draws,
+        f"{num_chains:,} chains of {num_draws:,} draws",
+        'Take fewer draws with a larger thin=, store less with keep=fn or keep="moments", or '
+        "stream to disk with checkpoint=path.",
+    )
 
 
 def allocate(shapes: Shapes, num_chains: int, num_draws: int) -> PyTree:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmc.core.pytrees import NODE_TYPES, Opaque, is_key
+from jaxmc.core.pytrees import STORED_TYPES, Opaque, is_key, stored_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +42,8 @@ def encode(node: Any, arrays: list[np.ndarray]) -> Any:
         return {"array": len(arrays) - 1}
     if node is None or isinstance(node, bool | int | float | str):
         return node
-    if _is_ours(type(node)):
-        parts: dict[str, Any] = {"class": type(node).__name__, "fields": {}, "static": {}}
+    if name := stored_name(type(node)):
+        parts: dict[str, Any] = {"class": name, "fields": {}, "static": {}}
         for field in dataclasses.fields(node):
             part = parts["static" if field.metadata.get("static") else "fields"]
             part[field.name] = encode(getattr(node, field.name), arrays)
@@ -63,10 +63,6 @@ def encode(node: Any, arrays: list[np.ndarray]) -> Any:
     if names and all(name.isidentifier() for name in names):
         return {"record": type(node).__name__, "names": names, "values": values}
     return {"tuple": values}
-
-
-def _is_ours(cls: type) -> bool:
-    return NODE_TYPES.get(cls.__name__) is cls and cls.__module__.startswith("jaxmc.")
 
 
 def decode(node: Any, arrays: list[np.ndarray]) -> Any:
@@ -102,9 +98,9 @@ def decode(node: Any, arrays: list[np.ndarray]) -> Any:
 
 def _rebuild(name: str, fields: dict[str, Any], fixed: dict[str, Any]) -> Any:
     try:
-        return NODE_TYPES[name](**fields, **fixed)
+        return STORED_TYPES[name](**fields, **fixed)
     except (KeyError, TypeError):
-        # A kernel or state that has since been renamed or changed must not cost anyone their draws.
+        # A kernel that is not imported, or has since changed, must not cost anyone their draws.
         return _record(name, tuple(fields))(*fields.values())
 
 

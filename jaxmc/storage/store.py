@@ -16,17 +16,17 @@ import jax
 import numpy as np
 
 from jaxmc.core.pytrees import PyTree
-from jaxmc.state.moments import Layout
+from jaxmc.state.layout import Layout
 from jaxmc.state.run import Run, Settings
-from jaxmc.storage import folders
-from jaxmc.storage.archive import Archive, Saved, manifest
+from jaxmc.storage import files, folders, lineage
+from jaxmc.storage.archive import CHUNKS_AT_ONCE, Archive, manifest, windows
 from jaxmc.storage.buffers import allocate
+from jaxmc.storage.schema import Saved
 
 __all__ = ["Checkpoint", "Saved", "read", "save"]
 
 # Draws larger than this stay on disk when a run is opened.
 _MOST_BYTES_READ = 2**28
-_CHUNKS_AT_ONCE = 8
 # Commits are spaced so that they take at most about one part in this many of the time.
 _COMMIT_SHARE = 50
 
@@ -48,41 +48,51 @@ def _uninterrupted() -> Iterator[None]:
         handler(*received[0])
 
 
-def _replace(path: Path, run: Run, settings: Settings, layout: Layout, stored: PyTree) -> None:
+def _replace(path: Path, saved: Saved, stored: PyTree) -> None:
     with folders.replacing(path) as folder:
-        archive = Archive.create(folder, settings, layout)
-        step = _CHUNKS_AT_ONCE * archive.draws_per_chunk
-        for start in range(0, int(run.tally.count) if stored else 0, step):
-            stop = min(start + step, int(run.tally.count))
-            archive.write(start, jax.tree.map(lambda x, s=slice(start, stop): _part(x, s), stored))
-        archive.commit(run)
+        archive = Archive.create(folder, saved.settings, saved.layout)
+        for start, window in windows(stored, saved):
+            archive.write(start, window)
+        archive.commit(saved.run)
 
 
-def _part(leaf: Any, draws: slice) -> np.ndarray:
-    return (np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf)[:, draws]
-
-
-def save(path: Any, run: Run, settings: Settings, layout: Layout, stored: PyTree) -> None:
+def save(path: folders.Location, saved: Saved, stored: PyTree, overwrite: bool) -> None:
     path = folders.locate(path)
     with folders.claim(path):
-        _replace(path, run, settings, layout, stored)
+        if manifest(path) and not overwrite:
+            try:
+                found = lineage.objection(*read(path, most_bytes=0), saved, stored)
+            except ValueError as error:
+                found = f"a run that could not be compared with this one ({error})"
+            if found:
+                raise FileExistsError(
+                    f"{path} holds {found}. Choose another path, or pass overwrite=True."
+                )
+        _replace(path, saved, stored)
 
 
-def read(path: Any) -> tuple[Saved, PyTree]:
+def read(path: folders.Location, most_bytes: int | None = None) -> tuple[Saved, PyTree]:
     path = folders.current(folders.locate(path))
     if not path.exists():
         raise FileNotFoundError(f"There is no run at {path}.")
+    most_bytes = _MOST_BYTES_READ if most_bytes is None else most_bytes
     while True:
-        before = manifest(path)
+        before, generation = manifest(path), _generation(path)
         try:
-            archive, saved = Archive.open(path, "r")
-            if not saved.settings.stores_draws:
-                return saved, None
-            return saved, archive.contents(int(saved.run.tally.count), _MOST_BYTES_READ)
+            archive, saved = Archive.open(path)
+            stored = archive.contents(int(saved.run.moments.count), most_bytes)
+            if _generation(path) == generation:
+                return saved, stored
         except ValueError:
             # A run that is still going may have reused the slot that was being read.
-            if manifest(path) == before:
+            if (manifest(path), _generation(path)) == (before, generation):
                 raise
+
+
+def _generation(path: Path) -> int | None:
+    """A number that changes when a run is replaced, which could pair its state with new draws."""
+    state = files.find(path, "state")
+    return state.stat().st_ino if state.exists() else None
 
 
 class Checkpoint:
@@ -91,7 +101,7 @@ class Checkpoint:
     One window of draws is written while the next is sampled.
     """
 
-    def __init__(self, path: Any) -> None:
+    def __init__(self, path: folders.Location) -> None:
         self.path = folders.locate(path)
         self._claim = folders.claim(self.path)
         self._archive: Archive | None = None
@@ -123,12 +133,12 @@ class Checkpoint:
     def read(self) -> Saved | None:
         if manifest(self.path) is None:
             return None
-        self._archive, saved = Archive.open(self.path, "r+")
+        self._archive, saved = Archive.open(self.path, to_write=True)
         return saved
 
     def create(self, run: Run, settings: Settings, layout: Layout, stored: PyTree) -> None:
         self._settle()
-        _replace(self.path, run, settings, layout, stored)
+        _replace(self.path, Saved(run, settings, layout), stored)
         self.read()
 
     def adopt(self, run: Run, settings: Settings, layout: Layout, stored: PyTree) -> None:
@@ -151,7 +161,7 @@ class Checkpoint:
         begun = start % size
         if begun + wanted < size:
             return wanted
-        return min(math.ceil((begun + wanted) / size), _CHUNKS_AT_ONCE) * size - begun
+        return min(math.ceil((begun + wanted) / size), CHUNKS_AT_ONCE) * size - begun
 
     def reserve(self, filled: int, wanted: int) -> None:
         layout, chains = self.archive.layout, self.archive.settings.num_chains

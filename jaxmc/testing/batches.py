@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmc.core.pytrees import PyTree, full_precision
+from jaxmc.core.pytrees import PyTree, precision
 from jaxmc.noise import Noise
-from jaxmc.run.request import read_key
+from jaxmc.run.config import read_key
 
 
 def batched(key: Any, batch: Callable[[Noise], PyTree], size: int) -> Callable[[int], PyTree]:
@@ -21,7 +21,7 @@ def batched(key: Any, batch: Callable[[Noise], PyTree], size: int) -> Callable[[
 
     @jax.jit
     def program(noise: Noise, number: int) -> PyTree:
-        with full_precision():
+        with precision():
             return batch(noise.at(number))
 
     def replicates(count: int) -> PyTree:

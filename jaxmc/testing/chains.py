@@ -12,7 +12,10 @@ from jax import Array
 
 from jaxmc.core.chain_map import chains_first, map_chains
 from jaxmc.core.pytrees import PyTree
-from jaxmc.kernels.base import Kernel, typed_position
+from jaxmc.kernels.base import (
+    Kernel,
+    typed_position,
+)
 from jaxmc.kernels.custom import as_kernel
 from jaxmc.kernels.tempering.tempered import Tempered
 from jaxmc.model.target import Target
@@ -24,7 +27,7 @@ _LEAST_BATCH = 128
 
 
 class Chains:
-    """One batch of chains. They interact only within consecutive teams of `team`."""
+    """One batch of chains. They interact only within consecutive groups of `group_size`."""
 
     def __init__(
         self, kernel: Any, joint: Joint, draw_tempered: Callable[..., PyTree] | None = None
@@ -40,16 +43,15 @@ class Chains:
         position, observed = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), shapes)
         self._target = joint.posterior(observed)
         self._like = typed_position(self._kernel, self._target, position)
-        self._target.validate(self._like)
-        team = self._kernel.plan(self._target, self._like, None).team
-        self.size = team * math.ceil(_LEAST_BATCH / team)
-        self.team = self._kernel.plan(self._target, self._like, self.size).team
+        group = self._kernel.spec(self._target, self._like, None).group_size
+        self.size = group * math.ceil(_LEAST_BATCH / group)
+        self.group_size = self._kernel.spec(self._target, self._like, self.size).group_size
 
     def map(self, chain: Callable[[Noise, Kernel], PyTree], noise: Noise) -> PyTree:
-        """Run `chain` for each member of the batch, with the kernel's defaults filled in."""
-        kernel = self._kernel.prepare(self._target, self._like, self.size)[0]
-        lanes = jnp.arange(self.size, dtype=jnp.uint32)
-        return chains_first(map_chains(lambda lane: chain(noise.on_lane(lane), kernel), lanes))
+        """Run `chain` for each member of the batch."""
+        kernel = self._kernel
+        chains = jnp.arange(self.size, dtype=jnp.uint32)
+        return chains_first(map_chains(lambda index: chain(noise.on_chain(index), kernel), chains))
 
     def simulate(self, noise: Noise) -> tuple[PyTree, PyTree]:
         position, observed = self.joint.simulate(noise)
@@ -63,7 +65,9 @@ class Chains:
         def at_level(level: Array, beta: Array) -> PyTree:
             return self._typed(target.call(draw, noise.at(level).key(), beta))
 
-        positions = jax.vmap(at_level)(jnp.arange(ladder.num_levels), ladder.betas)
+        positions = jax.vmap(at_level)(
+            jnp.arange(ladder.num_levels), ladder.with_ladder(target, position).betas
+        )
         return kernel.enter(target, position, replace(state, positions=positions))
 
     def _typed(self, position: PyTree) -> PyTree:

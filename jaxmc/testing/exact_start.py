@@ -7,8 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmc.core.arguments import require_count
 from jaxmc.core.pytrees import PyTree
-from jaxmc.kernels.base import Kernel, require_count
+from jaxmc.kernels.base import (
+    Kernel,
+)
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
 from jaxmc.testing import comparisons

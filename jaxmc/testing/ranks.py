@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmc.core.arguments import require_count
 from jaxmc.core.pytrees import PyTree
-from jaxmc.kernels.base import require_count
 from jaxmc.model.data import unwrap
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise

@@ -7,8 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmc.core.arguments import require_count
 from jaxmc.core.pytrees import PyTree
-from jaxmc.kernels.base import Kernel, require_count
+from jaxmc.kernels.base import (
+    Kernel,
+)
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
 from jaxmc.testing import comparisons
@@ -67,10 +70,10 @@ def geweke(
     replicates = batched(key, lambda noise: chains.map(chain, noise), chains.size)
 
     def stage(count: int) -> Stage:
-        measured, moved = replicates(max(count, _LEAST_TEAMS * chains.team))
+        measured, moved = replicates(max(count, _LEAST_TEAMS * chains.group_size))
         names, table = as_table(measured, 3)
-        by_team = table.reshape(-1, chains.team * num_steps, 2, len(names))
-        found, exact = by_team.transpose(2, 0, 1, 3)
+        by_group = table.reshape(-1, chains.group_size * num_steps, 2, len(names))
+        found, exact = by_group.transpose(2, 0, 1, 3)
         p_values = comparisons.same_means(names, found, exact)
         return Stage(p_values, motionless(names, moved, exact), len(table))
 

@@ -9,13 +9,22 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from jaxmc.core.pytrees import all_finite, select
-from jaxmc.tuning.history import Sample
+from jaxmc.core.pytrees import all_finite, pytree, select
 from jaxmc.tuning.metric import Dense, Diagonal, LowRank, Metric
 
 _RIDGE = 1e-3
 # A direction is worth its cost only if it changes a standard deviation by more than this factor.
 _LEAST_STRETCH = 1.3
+
+
+@pytree
+class Sample:
+    """Centred points, shaped (dimension, point) and weighted so that `x @ x.T` is a covariance."""
+
+    positions: Array
+    gradients: Array | None
+    centre: Array
+    count: Array
 
 
 def fit_metric(metric: Metric, sample: Sample, ceiling: Array) -> Metric:

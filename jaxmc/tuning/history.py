@@ -1,26 +1,77 @@
-"""The chains' recent positions and gradients, from which a metric is fitted."""
+"""Learn a metric from the chains' recent positions and gradients."""
+
+from collections.abc import Callable
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxmc.core.pytrees import pytree
-from jaxmc.tuning.clock import Clock
-from jaxmc.tuning.metric import Dense, Metric
+from jaxmc.core.pytrees import PyTree, pytree
+from jaxmc.model.coordinates import Point
+from jaxmc.tuning.fit import Sample, fit_metric
+from jaxmc.tuning.metric import Dense, Diagonal, Metric, identity
+from jaxmc.tuning.tuner import METRIC_ENDS, Clock, Memory, Observation, Tuned, Tuner, tunable
 
+_FITS_PER_ROUND = 50
+# A fitted variance may be this many times the chains' own. While they search they may be bunched
+# far more tightly than the posterior.
+_CEILING_IN_SEARCH, _CEILING = 100.0, 1.5
 # A point whose squared distance is this many times the typical one starts to lose weight.
 _OUTLIER = 25.0
 _LEAST_SNAPSHOTS_PER_ROUND = 50
 
 
-@pytree
-class Sample:
-    """Centred points, shaped (dimension, point) and weighted so that `x @ x.T` is a covariance."""
+def metric_tuner(kind: str | None = None, *, field: str = "metric") -> Tuner:
+    """Fit the `Metric` in a kernel's `field` to the chains, whose state must be a `Point`.
 
-    positions: Array
-    gradients: Array | None
-    centre: Array
-    count: Array
+    It uses the points' gradients if they have any. `kind` is as for `hmc`'s `metric`.
+    """
+
+    def init(kernel: Tuned, states: PyTree) -> tuple[Tuned, Memory]:
+        if not isinstance(states, Point):
+            raise TypeError(
+                f"metric_tuner needs a kernel whose state is a jaxmc.Point, but "
+                f"{type(kernel).__name__}'s is a {type(states).__name__}. Return "
+                "Coordinates(target, position).enter(...) from enter."
+            )
+        metric = tunable(kernel, field)
+        if metric is None or (isinstance(metric, Diagonal) and jnp.ndim(metric.scale) == 0):
+            metric = identity(len(states.coordinates), kind)
+        return replace(kernel, **{field: metric}), History.empty(metric, states)
+
+    def update(kernel: Tuned, history: History, seen: Observation) -> tuple[Tuned, Memory]:
+        metric, history, _ = learn_metric(getattr(kernel, field), history, seen)
+        return replace(kernel, **{field: metric}), history
+
+    return Tuner(init, update)
+
+
+def learn_metric(
+    metric: Metric,
+    history: "History",
+    seen: Observation,
+    is_fixed: bool = False,
+    derived: PyTree = None,
+    derive: Callable[[Metric, Sample], PyTree] = lambda metric, sample: None,
+) -> tuple[Metric, "History", PyTree]:
+    """Record the chains and, now and then, refit the metric and what is `derived` from it."""
+    points, clock = seen.states, seen.clock
+    positions = points.coordinates - seen.explained
+    is_due = clock.every(history.per_round)
+    history = lax.cond(is_due, lambda: history.add(positions, points.gradient), lambda: history)
+
+    def refit() -> tuple[Metric, PyTree]:
+        best = jnp.argmax(jnp.nan_to_num(points.log_density, nan=-jnp.inf))
+        sample = history.sample(metric, positions[:, best], clock)
+        ceiling = jnp.where(clock.searching, _CEILING_IN_SEARCH, _CEILING)
+        fitted = metric if is_fixed else fit_metric(metric, sample, ceiling)
+        return fitted, derive(fitted, sample)
+
+    # The last stretch is left to the step size, which needs a metric that holds still.
+    is_due = clock.every(_FITS_PER_ROUND) & (clock.fraction <= METRIC_ENDS)
+    metric, derived = lax.cond(is_due, refit, lambda: (metric, derived))
+    return metric, history, derived
 
 
 @pytree
@@ -32,11 +83,12 @@ class History:
     taken: Array
 
     @staticmethod
-    def empty(metric: Metric, dimension: int, num_chains: int, gradients: bool) -> "History":
+    def empty(metric: Metric, points: Point) -> "History":
+        dimension, num_chains = points.coordinates.shape
         wanted = min(2048, max(512, 32 * dimension)) if isinstance(metric, Dense) else 512
         snapshots = min(max(wanted // num_chains, 2), 128)
         zeros = jnp.zeros((dimension, snapshots, num_chains))
-        return History(zeros, zeros if gradients else None, jnp.int32(0))
+        return History(zeros, None if points.gradient is None else zeros, jnp.int32(0))
 
     @property
     def per_round(self) -> int:
@@ -82,19 +134,3 @@ def _trust(distances: Array, recent: Array) -> Array:
     logs, count = jnp.stack([jnp.where(counted, jnp.log(distances), 0), counted]).sum(-1)
     typical = jnp.exp(logs / jnp.maximum(count, 1))[:, None]
     return jnp.where(usable, jnp.minimum(_OUTLIER * typical / distances, 1) ** 2, 0)
-
-
-def explained_by(context: Array, positions: Array) -> Array:
-    """The part of each chain's position that the other blocks' values predict linearly.
-
-    Taking it away leaves the conditional spread, which is what a Gibbs block can move within.
-    """
-    size, num_chains = context.shape
-    if size == 0 or num_chains < 4 * size + 8:
-        return jnp.zeros(())
-    context = context - context.mean(1, keepdims=True)
-    context = jnp.nan_to_num(context / jnp.linalg.norm(context, axis=1, keepdims=True), posinf=0)
-    gram = context @ context.T + 1e-5 * jnp.eye(size)
-    centred = positions - positions.mean(1, keepdims=True)
-    slopes = jax.scipy.linalg.solve(gram, context @ centred.T, assume_a="pos")
-    return jnp.nan_to_num(slopes.T @ context, posinf=0, neginf=0)

@@ -1,4 +1,4 @@
-"""Whitening maps. Each is a matrix F with F F' the covariance, or inverse mass, it stands for."""
+"""Whitening maps."""
 
 from typing import Any
 
@@ -16,6 +16,8 @@ _RANK = 24
 
 
 class Metric:
+    """A matrix F, where F F' is the covariance, or inverse mass, of the coordinates."""
+
     def color(self, white: Array) -> Array:
         """F times a vector: a step in whitened units as a step in coordinates."""
         raise NotImplementedError
@@ -29,8 +31,10 @@ class Metric:
         raise NotImplementedError
 
 
-@pytree
+@pytree(stored_as="diagonal_metric")
 class Diagonal(Metric):
+    """A standard deviation for each coordinate, or one for all."""
+
     scale: Array
 
     def color(self, white: Array) -> Array:
@@ -43,8 +47,10 @@ class Diagonal(Metric):
         return step / self.scale
 
 
-@pytree
+@pytree(stored_as="dense_metric")
 class Dense(Metric):
+    """F itself, and its inverse."""
+
     factor: Array
     inverse: Array
 
@@ -58,7 +64,7 @@ class Dense(Metric):
         return self.inverse @ step
 
 
-@pytree
+@pytree(stored_as="low_rank_metric")
 class LowRank(Metric):
     """A diagonal scale after stretching along a few orthonormal directions."""
 

@@ -1,12 +1,46 @@
 """Steer a step size by stochastic approximation."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc.tuning.clock import SEARCH_ENDS, Clock
+from jaxmc.core.pytrees import PyTree
+from jaxmc.tuning.tuner import SEARCH_ENDS, Clock, Memory, Observation, Tuned, Tuner, tunable
 
 _LIMITS = (1e-18, 1e18)
-_MOST_STRICTNESS = 2.0
+
+
+def step_size_tuner(target_acceptance: float, *, field: str = "step_size") -> Tuner:
+    """Scale a kernel's `field` until the mean of its `acceptance` stat is the target."""
+    if not 0 < target_acceptance < 1:
+        raise ValueError(f"target_acceptance must be between 0 and 1, not {target_acceptance}.")
+
+    def surplus(seen: Observation) -> Array:
+        if "acceptance" not in seen.stats:
+            raise ValueError(
+                f"step_size_tuner steers by the stat 'acceptance', but move reports only "
+                f"{list(seen.stats)}. Return Info({{'acceptance': ...}})."
+            )
+        return seen.stats["acceptance"] - target_acceptance
+
+    return steering(field, surplus)
+
+
+def steering(field: str, surplus: Callable[[Observation], Array], limits: PyTree = ()) -> Tuner:
+    """Grow a field while the chains' mean `surplus` is positive, and shrink it otherwise."""
+
+    def init(kernel: Tuned, states: PyTree) -> tuple[Tuned, Memory]:
+        size = tunable(kernel, field)
+        return replace(kernel, **{field: jnp.asarray(1 if size is None else size, float)}), None
+
+    def update(kernel: Tuned, memory: Memory, seen: Observation) -> tuple[Tuned, Memory]:
+        found = surplus(seen)
+        size = steer(getattr(kernel, field), found.mean(-1), seen.clock, found.shape[-1])
+        return replace(kernel, **{field: jnp.clip(size, *limits)}), memory
+
+    return Tuner(init, update)
 
 
 def steer(size: Array, surplus: Array, clock: Clock, num_chains: int) -> Array:
@@ -18,19 +52,3 @@ def steer(size: Array, surplus: Array, clock: Clock, num_chains: int) -> Array:
     since = jnp.maximum(clock.fraction - SEARCH_ENDS, 0) * clock.length
     gain = min(1.5, 0.4 * num_chains**0.5) / (1 + since / 6)
     return jnp.clip(size * jnp.exp(gain * jnp.nan_to_num(surplus)), *_LIMITS).astype(size.dtype)
-
-
-def rejection_surplus(rejections: Array, weights: Array, goal: Array) -> Array:
-    """The surplus for an integrator, whose rejection rate grows as the square of its step."""
-    rate = (weights * rejections).sum() / weights.sum()
-    # A rate far below the goal says how much larger the step could be, so go most of the way.
-    leap = jnp.clip(0.5 * jnp.log(goal / (10 * rate)), 0, 1)
-    return 0.2 * jnp.maximum(1 - rate / goal, -3) + leap
-
-
-def tighten(strictness: Array, failed: Array, clock: Clock) -> Array:
-    """Lower the rejection goal, by a factor exp(-strictness), until failures are rare."""
-    change = jnp.minimum(25 * failed.mean(), 0.4) - 0.03
-    return jnp.clip((strictness + change) * (clock.fraction > 0.5), 0, _MOST_STRICTNESS).astype(
-        strictness.dtype
-    )

@@ -1,9 +1,10 @@
 """Map single-chain code over many chains, with the chain axis last.
 
-A CPU is fastest when its vector lanes run across chains. `jax.vmap(in_axes=-1)` does not keep them
-there: its rules move the mapped axis to the front at every broadcast, reshape and loop. On CPU,
+A CPU is fastest when its vector instructions run across chains. `jax.vmap(in_axes=-1)` does not
+keep the chains last: its rules move them to the front at every broadcast, reshape and loop. On CPU,
 `map_chains` therefore traces the function for one chain and replays it with rules that never
-transpose. Operations without such a rule go through `jax.vmap`, so the result is always the same.
+transpose. Operations without such a rule go through `jax.vmap`, and so does a whole program that
+has side effects or values that are not arrays. The result is always that of `jax.vmap`.
 """
 
 from collections.abc import Callable
@@ -12,10 +13,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxprs_in_params
 
 from jaxmc.core.chain_map.interpreter import Interpreter
 from jaxmc.core.chain_map.values import CHAIN_AXIS, Value, for_half, materialise
-from jaxmc.core.jaxprs import own_constants, trace
+from jaxmc.core.jaxprs import trace
 from jaxmc.core.pytrees import PyTree
 
 __all__ = [
@@ -34,13 +36,25 @@ def map_chains(fn: Callable[..., Any], *args: PyTree) -> Any:
     leaves = jax.tree.leaves(args)
     size = leaves[0].shape[-1]
     program, shapes = trace(fn, *one_chain(args), axis_env=[(CHAIN_AXIS, size)], return_shape=True)
-    if jax.default_backend() == "cpu":
+    if jax.default_backend() == "cpu" and _is_replayable(program.jaxpr):
         values = Interpreter(size).run(program, [Value(leaf, True) for leaf in leaves])
         outputs = [value.spread(size) for value in values]
     else:
-        replay = partial(jax.core.eval_jaxpr, program.jaxpr, own_constants(program))
-        outputs = jax.vmap(replay, -1, -1, axis_name=CHAIN_AXIS)(*leaves)
+        replay = partial(jax.core.eval_jaxpr, program.jaxpr, program.consts)
+        outputs = jax.vmap(replay, 0, -1, axis_name=CHAIN_AXIS)(*chains_first(leaves))
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+
+def _is_replayable(jaxpr: Any) -> bool:
+    """Whether it is a pure function of arrays. Looking along a mapped axis counts as an effect."""
+    if any(type(effect).__name__ != "NamedAxisEffect" for effect in jaxpr.effects):
+        return False
+    # Only a "high" program can hold values of a user's own types.
+    return not jaxpr.is_high or all(
+        all(isinstance(atom.aval, jax.core.ShapedArray) for atom in (*eqn.invars, *eqn.outvars))
+        and all(map(_is_replayable, jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
 
 
 def one_chain(tree: PyTree) -> PyTree:

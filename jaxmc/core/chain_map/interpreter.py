@@ -1,7 +1,11 @@
-"""Replay a one-chain program on many chains: calls, loops and branches."""
+"""Replay a one-chain program on many chains: calls, loops and branches.
+
+A value has a chain axis here only where it has one under `vmap`. Libraries rely on that: Equinox
+keeps loop counters and error flags shared between chains, and breaks if they are not.
+"""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -10,11 +14,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxmc.core.chain_map.rules import RULES
+from jaxmc.core.chain_map.rules import RULES, understood
 from jaxmc.core.chain_map.values import CHAIN_AXIS, HALF_CALL, Value, materialise
-from jaxmc.core.jaxprs import own_constants, reached_outputs
+from jaxmc.core.jaxprs import Jaxpr, replay, scan_counts
 
-Program = Any  # A jaxpr with its constants; the class differs between JAX versions.
+Flags = list[bool]  # For each value, whether it has a chain axis.
 
 # Custom derivatives can be inlined because gradients are taken before mapping, never after.
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
@@ -23,52 +27,59 @@ _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "c
 @dataclass(frozen=True)
 class Interpreter:
     size: int
+    _results: dict[tuple[Any, ...], Flags] = field(default_factory=dict)
 
-    def run(self, program: Program, args: Sequence[Value]) -> list[Value]:
-        jaxpr = program.jaxpr
-        known = dict(zip(jaxpr.invars, args, strict=True))
-        for variable, constant in zip(jaxpr.constvars, own_constants(program), strict=True):
-            known[variable] = Value(constant, False)
-
-        def read(atom: Any) -> Value:
-            aval = atom.aval
-            if isinstance(atom, Literal):
-                return Value(np.array(atom.val, aval.dtype), False)
-            return known[atom]
-
-        for eqn in jaxpr.eqns:
+    def run(self, program: Jaxpr, args: Sequence[Value]) -> list[Value]:
+        def apply(eqn: JaxprEqn, args: list[Any]) -> list[Value]:
             with eqn.ctx.manager:
-                outputs = self._apply(eqn, [read(atom) for atom in eqn.invars])
-            known.update(zip(eqn.outvars, outputs, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
+                return self._apply(eqn, [*map(_as_value, args, eqn.invars)])
+
+        return [*map(_as_value, replay(program, args, apply), program.jaxpr.outvars)]
 
     def _apply(self, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
-        name = eqn.primitive.name
+        name, mapped = understood(eqn), any(_flags(args))
         if name == "jit" and eqn.params["name"] == HALF_CALL and self.size % 2 == 0:
             return self._half(eqn.params["jaxpr"], args)
         if name in _CALLS:
             return self.run(eqn.params[_CALLS[name]], args)
         if name in ("while", "scan", "cond"):
             return getattr(self, f"_{name}")(eqn, args)
-        if _is_about_chains(eqn, "axis_index"):
+        if name == "axis_index":
             return [Value(np.arange(self.size, dtype=np.int32), True)]
-        if _is_about_chains(eqn, "all_gather") and not eqn.params["tiled"]:
+        if name == "all_gather":
             axis = eqn.params["all_gather_dimension"]
             return [Value(jnp.moveaxis(args[0].spread(self.size), -1, axis), False)]
-
-        def bind(*arrays: Any) -> Any:
-            return eqn.primitive.bind(*arrays, **eqn.params)
-
-        mapped = any(arg.mapped for arg in args)
+        if mapped and name == "optimization_barrier":
+            return _wrap(materialise([arg.array for arg in args]), _flags(args))
         outputs = RULES[name](eqn, self.size, *args) if mapped and name in RULES else None
         if outputs is None:
-            axes = tuple(-1 if arg.mapped else None for arg in args)
-            deferred = jax.vmap(bind, axes, -1, axis_name=CHAIN_AXIS) if mapped else bind
-            outputs = deferred(*(arg.array for arg in args))
-        outputs = outputs if eqn.primitive.multiple_results else [outputs]
-        return [Value(output, mapped) for output in outputs]
+            return self._defer(eqn, args)
+        return [Value(output, True) for output in _listed(eqn, outputs)]
 
-    def _half(self, program: Program, args: list[Value]) -> list[Value]:
+    def _defer(self, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
+        """Leave the operation to `vmap`, and with it the choice of which outputs are mapped."""
+
+        def bind(*arrays: Any) -> list[Any]:
+            parameters = eqn.primitive.get_bind_params(eqn.params)
+            return _listed(eqn, eqn.primitive.bind(*arrays, **parameters))
+
+        if not (eqn.effects or any(_flags(args))):
+            return [Value(output, False) for output in bind(*(arg.array for arg in args))]
+
+        def sort_outputs(marker: Any, *arrays: Any) -> tuple[dict[int, Any], dict[int, Any]]:
+            outputs = dict(enumerate(bind(*arrays)))
+            own = [i for i, x in outputs.items() if getattr(x, "_trace", None) is marker._trace]
+            return {i: outputs.pop(i) for i in own}, outputs
+
+        # Rare and custom batching rules are often right only for the usual axis, the first.
+        axis = -1 if eqn.primitive.name in RULES else 0
+        arrays = [jnp.moveaxis(x, -1, axis) if mapped else x for x, mapped in args]
+        axes = (0, *(axis if arg.mapped else None for arg in args))
+        deferred = jax.vmap(sort_outputs, axes, (-1, None), axis_name=CHAIN_AXIS)
+        own, shared = deferred(np.arange(self.size), *arrays)
+        return [Value(array, i in own) for i, array in sorted((own | shared).items())]
+
+    def _half(self, program: Jaxpr, args: list[Value]) -> list[Value]:
         parity = args[-1].array
 
         def narrowed(array: Any) -> Any:
@@ -83,24 +94,20 @@ class Interpreter:
 
     def _while(self, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
         test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
-        first_body, first_carry = np.cumsum(
-            [eqn.params["cond_nconsts"], eqn.params["body_nconsts"]]
-        )
-        test_consts, body_consts = args[:first_body], args[first_body:first_carry]
-        flags = _mapped_carry(body, _flags(body_consts), _flags(args[first_carry:]), [])
-        (ragged,) = _mapped_outputs(test, _flags(test_consts) + flags)
-        flags = [flag or ragged for flag in flags]
+        test_consts, body_consts, start = _while_inputs(eqn, args)
+        flags = self._mapped_results(eqn, _flags(args))
+        (is_ragged,) = self._mapped_outputs(test, _flags(test_consts) + flags)
 
         def going(carry: list[Any]) -> Any:
             return self.run(test, test_consts + _wrap(carry, flags))[0]
 
         def advance(carry: list[Any]) -> list[Any]:
             moved = self._arrays(self.run(body, body_consts + _wrap(carry, flags)), flags)
-            active = going(carry)
-            if not (active.mapped or active.shape):
+            if not (is_ragged or test.out_avals[0].shape):
                 return moved
             # Whatever has finished keeps its carry while it waits. Besides chains, a loop that
             # was already under `vmap` has a test with axes, which lead each part of the carry.
+            active = going(carry)
             axes = range(len(active.shape))
 
             def keep(new: Any, old: Any) -> Any:
@@ -109,62 +116,106 @@ class Interpreter:
 
             return [keep(new, old) for new, old in zip(moved, carry, strict=True)]
 
-        start = self._arrays(args[first_carry:], flags)
-        return _wrap(lax.while_loop(lambda carry: going(carry).array.any(), advance, start), flags)
+        carry = self._arrays(start, flags)
+        return _wrap(lax.while_loop(lambda carry: going(carry).array.any(), advance, carry), flags)
 
     def _scan(self, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
-        body = eqn.params["jaxpr"]
-        # Scanned values have one more axis outside the body than inside it.
-        num_carry = _count_same_rank(eqn.outvars, body.jaxpr.outvars)
-        first_scanned = _count_same_rank(eqn.invars, body.jaxpr.invars)
-        consts, scanned = args[: first_scanned - num_carry], args[first_scanned:]
-        start = args[first_scanned - num_carry : first_scanned]
-        flags = _mapped_carry(body, _flags(consts), _flags(start), _flags(scanned))
-        stacked = _mapped_outputs(body, _flags(consts) + flags + _flags(scanned))[num_carry:]
+        consts, start, scanned = _scan_inputs(eqn, args)
+        flags = self._mapped_results(eqn, _flags(args))
+        carried = flags[: len(start)]
 
         def advance(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
-            outputs = self.run(body, consts + _wrap(carry, flags) + _wrap(slices, _flags(scanned)))
-            arrays = self._arrays(outputs, flags + stacked)
-            return arrays[:num_carry], arrays[num_carry:]
+            inputs = consts + _wrap(carry, carried) + _wrap(slices, _flags(scanned))
+            arrays = self._arrays(self.run(eqn.params["jaxpr"], inputs), flags)
+            return arrays[: len(start)], arrays[len(start) :]
 
         options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
         inputs = [value.array for value in scanned]
-        carry, outputs = lax.scan(advance, self._arrays(start, flags), inputs, **options)
-        return _wrap(carry + outputs, flags + stacked)
+        carry, outputs = lax.scan(advance, self._arrays(start, carried), inputs, **options)
+        return _wrap(carry + outputs, flags)
 
     def _cond(self, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
         index, *operands = args
+        flags = self._mapped_results(eqn, _flags(args))
         branches = eqn.params["branches"]
-        if index.mapped:
-            results = zip(*(self.run(branch, operands) for branch in branches), strict=True)
-            return [
-                Value(
-                    lax.select_n(index.spread(self.size, cases[0].shape), *self._all(cases)), True
-                )
-                for cases in results
-            ]
-        per_branch = [_mapped_outputs(branch, _flags(operands)) for branch in branches]
-        flags = [any(column) for column in zip(*per_branch, strict=True)]
         runs = [lambda b=branch: self._arrays(self.run(b, operands), flags) for branch in branches]
         if platforms := eqn.params.get("branches_platforms"):
             on_cpu = (i for i, names in enumerate(platforms) if names is None or "cpu" in names)
             return _wrap(runs[next(on_cpu)](), flags)
-        return _wrap(lax.switch(index.array, runs), flags)
+        if not index.mapped:
+            return _wrap(lax.switch(index.array, runs), flags)
+        results = zip(*(run() for run in runs), strict=True)
+        chosen = [lax.select_n(index.spread(self.size, x[0].shape[:-1]), *x) for x in results]
+        return _wrap(chosen, flags)
 
-    def _all(self, values: Sequence[Value]) -> list[Any]:
-        return [value.spread(self.size) for value in values]
-
-    def _arrays(self, values: Sequence[Value], flags: list[bool]) -> list[Any]:
+    def _arrays(self, values: Sequence[Value], flags: Flags) -> list[Any]:
         pairs = zip(values, flags, strict=True)
         return [value.spread(self.size) if flag else value.array for value, flag in pairs]
 
+    def _mapped_outputs(self, program: Jaxpr, flags: Flags) -> Flags:
+        """Which outputs `run` maps, given which inputs are mapped."""
+        mapped = {id(var) for var, flag in zip(program.jaxpr.invars, flags, strict=True) if flag}
+        for eqn in program.jaxpr.eqns:
+            results = self._mapped_results(eqn, [id(atom) in mapped for atom in eqn.invars])
+            mapped.update(id(var) for var, flag in zip(eqn.outvars, results, strict=True) if flag)
+        return [id(atom) in mapped for atom in program.jaxpr.outvars]
 
-def _flags(values: Sequence[Value]) -> list[bool]:
+    def _mapped_results(self, eqn: JaxprEqn, flags: Flags) -> Flags:
+        """Which outputs `_apply` maps. Remembered, since each enclosing loop asks again."""
+        if eqn.primitive.name in RULES or not (eqn.effects or any(flags)):
+            return [any(flags)] * len(eqn.outvars)
+        if (key := (eqn, *flags)) not in self._results:
+            self._results[key] = self._work_out_results(eqn, flags)
+        return self._results[key]
+
+    def _work_out_results(self, eqn: JaxprEqn, flags: Flags) -> Flags:
+        name, params = understood(eqn), eqn.params
+        if name in _CALLS:
+            return self._mapped_outputs(params[_CALLS[name]], flags)
+        if name == "scan":
+            return self._mapped_loop(params["jaxpr"], *_scan_inputs(eqn, flags))
+        if name == "while":
+            test_consts, body_consts, start = _while_inputs(eqn, flags)
+            carry = self._mapped_loop(params["body_jaxpr"], body_consts, start, [])
+            (is_ragged,) = self._mapped_outputs(params["cond_jaxpr"], test_consts + carry)
+            return [flag or is_ragged for flag in carry]
+        if name == "cond":
+            per_branch = [self._mapped_outputs(branch, flags[1:]) for branch in params["branches"]]
+            return [flags[0] or any(column) for column in zip(*per_branch, strict=True)]
+        # For the rest, try it on shapes alone.
+        found: Flags = []
+        pairs: Any = zip((atom.aval for atom in eqn.invars), flags, strict=True)
+        examples = [jax.ShapeDtypeStruct(x.shape + (self.size,) * f, x.dtype) for x, f in pairs]
+        jax.eval_shape(lambda x: found.extend(_flags(self._apply(eqn, _wrap(x, flags)))), examples)
+        return found
+
+    def _mapped_loop(self, body: Jaxpr, consts: Flags, carry: Flags, scanned: Flags) -> Flags:
+        """Which parts of a loop's carry come to be mapped, and then which of its other outputs."""
+        while True:
+            outputs = self._mapped_outputs(body, consts + carry + scanned)
+            grown = [old or new for old, new in zip(carry, outputs, strict=False)]
+            if grown == carry:
+                return carry + outputs[len(carry) :]
+            carry = grown
+
+
+def _as_value(value: Any, atom: Any) -> Value:
+    """Constants and literals are the same for all chains."""
+    if isinstance(value, Value):
+        return value
+    return Value(np.array(value, atom.aval.dtype) if isinstance(atom, Literal) else value, False)
+
+
+def _flags(values: Sequence[Value]) -> Flags:
     return [value.mapped for value in values]
 
 
-def _wrap(arrays: Sequence[Any], flags: list[bool]) -> list[Value]:
+def _wrap(arrays: Sequence[Any], flags: Flags) -> list[Value]:
     return [Value(*pair) for pair in zip(arrays, flags, strict=True)]
+
+
+def _listed(eqn: JaxprEqn, outputs: Any) -> list[Any]:
+    return outputs if eqn.primitive.multiple_results else [outputs]
 
 
 def _map_mapped(fn: Callable[[Any], Any], values: Sequence[Value]) -> list[Value]:
@@ -173,26 +224,13 @@ def _map_mapped(fn: Callable[[Any], Any], values: Sequence[Value]) -> list[Value
     return [Value(next(changed), True) if value.mapped else value for value in values]
 
 
-def _is_about_chains(eqn: JaxprEqn, name: str) -> bool:
-    return eqn.primitive.name == name and eqn.params["axis_name"] in (CHAIN_AXIS, (CHAIN_AXIS,))
+def _while_inputs(eqn: JaxprEqn, inputs: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """The test's constants, the body's constants and the carry."""
+    body, carry = np.cumsum([eqn.params["cond_nconsts"], eqn.params["body_nconsts"]])
+    return inputs[:body], inputs[body:carry], inputs[carry:]
 
 
-def _count_same_rank(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-    return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
-
-
-def _mapped_outputs(program: Program, flags: list[bool]) -> list[bool]:
-    """Which outputs may differ between chains, given which inputs do."""
-    return reached_outputs(program, flags, lambda eqn: _is_about_chains(eqn, "axis_index"))
-
-
-def _mapped_carry(
-    body: Program, before: list[bool], carry: list[bool], after: list[bool]
-) -> list[bool]:
-    """Which parts of a loop's carry come to differ between chains."""
-    while True:
-        outputs = _mapped_outputs(body, before + carry + after)
-        grown = [old or new for old, new in zip(carry, outputs, strict=False)]
-        if grown == carry:
-            return carry
-        carry = grown
+def _scan_inputs(eqn: JaxprEqn, inputs: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """The constants, the carry and the scanned values."""
+    carry, scanned = np.cumsum(scan_counts(eqn))
+    return inputs[:carry], inputs[carry:scanned], inputs[scanned:]

@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jaxmc.core.chain_map.values import Value, materialise
+from jaxmc.core.chain_map.values import CHAIN_AXIS, Value
 
 Rule = Callable[..., Any]
 
-# Up to this length, comparing against every index beats a gather, which runs one lane at a time.
+# Up to this length, comparing against every index beats a gather, which runs one chain at a time.
 _SMALL_TABLE = 12
 # Up to this many multiplications per chain, a product is cheaper inline than as a library call.
 _SMALL_PRODUCT = 144
@@ -21,6 +21,8 @@ _SMALL_PRODUCT = 144
 _SHORT_SUM = 32
 _LONG_SUM = 2048
 _SUM_GROUPS = range(64, 15, -1)
+# Sums and products are rewritten only in these types. Others accumulate by rules of their own.
+_FLOATS = (np.float32, np.float64)
 
 _ELEMENTWISE = """
     abs add add_any and atan2 clamp complex div eq ge gt igamma igammac le lt max min mul ne
@@ -28,11 +30,28 @@ _ELEMENTWISE = """
 """
 # These name their axes from the front, so a trailing axis passes through them untouched.
 _UNAFFECTED = """
-    argmax argmin concatenate convert_element_type cumlogsumexp cummax cummin cumprod cumsum erf
-    erf_inv erfc exp expm1 imag integer_pow is_finite lgamma log log1p logistic neg not real
-    reduce_and reduce_max reduce_min reduce_or reduce_prod rev rsqrt sign split sqrt square squeeze
-    stack tanh unstack
+    argmax argmin atan concatenate convert_element_type cos cosh cumlogsumexp
+    cummax cummin cumprod cumsum digamma erf erf_inv erfc exp expm1 floor imag integer_pow is_finite
+    lgamma log log1p logistic neg not real reduce_and reduce_max reduce_min reduce_or reduce_prod
+    rev rsqrt sign sin sinh sort split sqrt square squeeze stack stop_gradient tan tanh unstack
 """
+# The parameters that the rules and the interpreter account for. Others must have an assumed value.
+_HANDLED = """
+    accuracy all_gather_dimension axes axis axis_size body_jaxpr body_nconsts branches
+    branches_platforms broadcast_dimensions bwd call_jaxpr compiler_options_kvs cond_jaxpr
+    cond_nconsts ctx_mesh dimension dimension_numbers dimensions donated_invars fill_value ft_in
+    ft_out fwd_jaxpr_thunk in_layouts in_shardings index_dtype indices_are_sorted inline is_stable
+    jaxpr jvp_jaxpr_fun keep_unused length limit_indices mode name new_dtype new_sizes num_carry
+    num_consts num_keys out_dtype out_layouts out_shardings out_trees padding_config permutation
+    precision preferred_element_type reverse shape sizes slice_sizes start_indices strides
+    symbolic_zeros unique_indices unroll update_consts update_jaxpr weak_type y
+"""
+PARAMETERS = set(_HANDLED.split())
+_ASSUMED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("axis_index_groups", "out_sharding", "sharding"), (None,)),
+    "axis_name": (CHAIN_AXIS, (CHAIN_AXIS,)),
+    "tiled": (False,),
+}
 
 
 def _output(eqn: JaxprEqn) -> Any:
@@ -65,7 +84,7 @@ def _transpose(eqn: JaxprEqn, size: int, operand: Value) -> Array:
 
 def _slice(eqn: JaxprEqn, size: int, operand: Value) -> Array:
     start, limit, strides = (eqn.params[n] for n in ("start_indices", "limit_indices", "strides"))
-    return lax.slice(operand.array, (*start, 0), (*limit, size), strides and (*strides, 1))
+    return lax.slice(operand.array, (*start, 0), (*limit, size), (*strides, 1) if strides else None)
 
 
 def _pad(eqn: JaxprEqn, size: int, operand: Value, fill: Value) -> Array | None:
@@ -81,7 +100,7 @@ def _reduce_sum(eqn: JaxprEqn, size: int, operand: Value) -> Array:
 def _sum(array: Array, axes: tuple[int, ...]) -> Array:
     length = math.prod(array.shape[axis] for axis in axes)
     is_leading = sorted(axes) == list(range(len(axes)))
-    if array.dtype not in (np.float32, np.float64) or not (is_leading or length <= _SHORT_SUM):
+    if array.dtype not in _FLOATS or array.size == 0 or not (is_leading or length <= _SHORT_SUM):
         return lax.reduce_sum(array, axes)
     if length <= _SHORT_SUM:
         # Written so that XLA keeps it fused, rather than call a library that is slow on few rows.
@@ -105,7 +124,10 @@ def _sum_rows(rows: Array) -> Array:
 
 def _dot_general(eqn: JaxprEqn, size: int, left: Value, right: Value) -> Array | None:
     (left_summed, right_summed), (left_batch, _) = eqn.params["dimension_numbers"]
-    if left_batch or left.array.dtype != right.array.dtype:
+    dtype = _output(eqn).dtype
+    is_plain = dtype in _FLOATS and left.array.dtype == right.array.dtype == dtype
+    # A precision that is no pair of levels names an algorithm, with types of its own.
+    if left_batch or not is_plain or not isinstance(eqn.params["precision"], tuple | None):
         return None
     left_free = [axis for axis in range(len(left.shape)) if axis not in left_summed]
     right_free = [axis for axis in range(len(right.shape)) if axis not in right_summed]
@@ -118,7 +140,7 @@ def _dot_general(eqn: JaxprEqn, size: int, left: Value, right: Value) -> Array |
         first_left, first_right = len(left_summed), len(left.shape)
         lhs = jnp.expand_dims(lhs, range(first_right, first_right + len(right_free)))
         rhs = jnp.expand_dims(rhs, range(first_left, first_right))
-        return _sum(lhs * rhs, tuple(range(first_left))).astype(_output(eqn).dtype)
+        return _sum(lhs * rhs, tuple(range(first_left)))
     if both_mapped:
         return None
     if right.mapped:
@@ -145,7 +167,8 @@ def _is_small_vector(operand: Value) -> bool:
 def _dynamic_slice(eqn: JaxprEqn, size: int, operand: Value, *starts: Value) -> Array | None:
     sizes = tuple(eqn.params["slice_sizes"])
     if not any(start.mapped for start in starts):
-        return lax.dynamic_slice(operand.array, _with_first_chain(starts), (*sizes, size))
+        corner = _with_first_chain(starts)
+        return eqn.primitive.bind(operand.array, *corner, slice_sizes=(*sizes, size))
     takes_column = not operand.mapped and (*operand.shape, 1) == (*sizes[:-1], size, sizes[-1])
     if takes_column and _is_chain_index(starts[-1], size):
         return operand.array[..., None, :]
@@ -164,7 +187,7 @@ def _dynamic_update_slice(
     if any(start.mapped for start in starts):
         return None
     corner = _with_first_chain(starts)
-    return lax.dynamic_update_slice(operand.spread(size), update.spread(size), corner)
+    return eqn.primitive.bind(operand.spread(size), update.spread(size), *corner)
 
 
 def _with_first_chain(starts: tuple[Value, ...]) -> list[Any]:
@@ -181,7 +204,8 @@ def _gather(eqn: JaxprEqn, size: int, operand: Value, indices: Value) -> Array |
             "slice_sizes": (*sizes, size),
         }
         return eqn.primitive.bind(operand.array, indices.array, **{**eqn.params, **widened})
-    clamps = eqn.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP
+    modes = lax.GatherScatterMode
+    clamps = eqn.params["mode"] in (modes.CLIP, modes.PROMISE_IN_BOUNDS)
     picks_elements = numbers.collapsed_slice_dims == (0,) and numbers.start_index_map == (0,)
     if clamps and picks_elements and _is_small_vector(operand):
         return _look_up(operand, indices.array[..., 0, :], size)
@@ -199,10 +223,6 @@ def _scatter(
     return eqn.primitive.bind(operand.spread(size), indices.array, updates.spread(size), **params)
 
 
-def _optimization_barrier(eqn: JaxprEqn, size: int, *args: Value) -> list[Array]:
-    return materialise([arg.spread(size) for arg in args])
-
-
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
     **dict.fromkeys(_UNAFFECTED.split(), _unaffected),
@@ -211,7 +231,6 @@ RULES: dict[str, Rule] = {
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update_slice,
     "gather": _gather,
-    "optimization_barrier": _optimization_barrier,
     "pad": _pad,
     "reduce_sum": _reduce_sum,
     "reshape": _reshape,
@@ -220,3 +239,9 @@ RULES: dict[str, Rule] = {
     "slice": _slice,
     "transpose": _transpose,
 }
+
+
+def understood(eqn: JaxprEqn) -> str | None:
+    """The primitive's name, unless one of its parameters means that it must be left to `vmap`."""
+    others = eqn.params.keys() - PARAMETERS
+    return eqn.primitive.name if all(eqn.params[p] in _ASSUMED.get(p, ()) for p in others) else None

@@ -7,28 +7,34 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 
 from jaxmc.core.chain_map import CHAIN_AXIS
 from jaxmc.core.jaxprs import used_leaves
 from jaxmc.core.pytrees import PyTree, default_float, is_float, leaf_names, take
 from jaxmc.kernels import blockwise
-from jaxmc.kernels.base import Check
 from jaxmc.model.constraints import Integers
+from jaxmc.model.findings import Check
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
 
 Draw = Callable[[Noise, Target, PyTree], PyTree]
 
-# Over all chains. An sd that is 30% too small then drifts by about 10 standard errors.
-_NUM_MOVES = 8192
+# Moves over all chains, before sampling and at most after it. An sd that is 30% off shows in the
+# first, and one that is 10% off in the second.
+_FIRST_MOVES, _MOST_MOVES = 8192, 65_536
+# Each chain looks this many times for mass beyond the draws.
+_NUM_EXCURSIONS = 8
+# This many steps further on, a density that means something is lower by at least this much.
+_FAR, _LEAST_FALL = 16, 3.0
 # A right draw exceeds this with probability below 2 exp(-z^2 / 2), about 3e-8.
 _MOST_Z = 6.0
 # A value whose log density is this much lower may round to a probability of zero.
 _NEGLIGIBLE = 12.0
 _ADVICE = (
     "Look for a variance given as a standard deviation, a scale given as a rate, a term that "
-    "is in one and not the other, or labels that start at 1. If other variables are integrated "
-    "out, pass collapsed=True."
+    "is in one and not the other, a limit that constraints= does not declare, or labels that start "
+    "at 1. If other variables are integrated out, pass collapsed=True."
 )
 
 
@@ -74,10 +80,18 @@ def ratio_check(distribution: Any, noise: Noise, target: Target, position: PyTre
     comparable = inside & ~agreed_infinite
     mismatch = jnp.where(comparable[:2] & comparable[1:], mismatch, 0)
     mismatch = jnp.where(jnp.isnan(mismatch), jnp.inf, mismatch)
-    for neighbour in _neighbours(target, position):
-        value = blockwise.in_form_of(take(drawn, 0), target, neighbour)
+    blocks = jax.vmap(lambda value: blockwise.new_position(value, target, position))(values)
+    others = [(x, target(x) > joint[2] - _NEGLIGIBLE) for x in _neighbours(target, position)]
+    if all(map(is_float, jax.tree.leaves(position))):
+        # Between two of its draws, a distribution over separate values has no density.
+        between = jax.tree.map(lambda leaf: 0.382 * leaf[0] + 0.618 * leaf[1], drawn)
+        differ = ravel_pytree(jax.tree.map(lambda leaf: leaf[0] != leaf[1], drawn))[0].any()
+        is_continuous = differ & (blockwise.log_prob(distribution, between) > -jnp.inf)
+        other, is_accepted, _ = _excursion(noise, target, blocks)
+        others.append((other, is_accepted & is_continuous))
+    for other, is_likely in others:
+        value = blockwise.in_form_of(take(drawn, 0), target, other)
         is_excluded = blockwise.log_prob(distribution, value) == -jnp.inf
-        is_likely = target(neighbour) > joint[2] - _NEGLIGIBLE
         mismatch = jnp.where(is_excluded & is_likely, jnp.inf, mismatch)
     message = (
         f"The conditional for {target.label} does not match log_density: between two values of "
@@ -97,28 +111,78 @@ def _neighbours(target: Target, position: PyTree) -> Iterator[PyTree]:
                 yield jax.tree.unflatten(structure, [*leaves[:index], moved, *leaves[index + 1 :]])
 
 
-def balance_check(draw: Draw, noise: Noise, target: Target, position: PyTree) -> Check | None:
+def _excursion(noise: Noise, target: Target, draws: PyTree) -> tuple[PyTree, Array, Array]:
+    """A Metropolis move of one number of the first draw, by the difference of the other two.
+
+    It returns the proposal, whether it is accepted, and the edges 0 and 1 that it crosses upwards.
+    A model that is only ever drawn from need not declare its support. Outside it the density may
+    be finite but meaningless, as -x is below 0, so a move counts only where the density falls off.
+    """
+    start, unravel = ravel_pytree(take(draws, 0))
+    one, other = (ravel_pytree(take(draws, i))[0] for i in (1, 2))
+    chosen = jnp.arange(start.size) == noise.integers(start.size)
+    is_real = (chosen & (one != jnp.round(one)) & (one != other)).any()
+    moved = jnp.where(chosen, start + (one - other), start)
+    far = (jnp.where(chosen, one + sign * _FAR * (one - other), start) for sign in (-1, 1))
+    before, after, *ends = jax.vmap(lambda x: target(unravel(x)))(jnp.stack([start, moved, *far]))
+    falls = ~(jnp.stack(ends) > jnp.maximum(before, after) - _LEAST_FALL).any()
+    accepted = is_real & falls & jnp.isfinite(before) & (-noise.exponential() < after - before)
+    crossings = [(jnp.sign(moved - edge) - jnp.sign(start - edge)).sum() for edge in (0, 1)]
+    return unravel(moved), accepted, jnp.stack(crossings)
+
+
+def balance_check(
+    draw: Draw, noise: Noise, target: Target, position: PyTree, num_draws: Array
+) -> Check:
     """A Metropolis move from an exact draw is as likely to go one way as the opposite way.
 
-    A model that is only ever drawn from need not declare its support, and its density may be finite
-    but meaningless outside, as at a label of -1. So the moves keep to where the draws fall.
+    A draw that reads its own block is a Markov move. It is exact only from a chain that has
+    converged, so it is judged after sampling, with each chain as one observation.
     """
-    if any(used_leaves(lambda block: draw(noise, target, block), position)):
-        return None  # It reads its own value, so it is a Markov move rather than a fresh draw.
+    is_markov = any(used_leaves(lambda block: draw(noise, target, block), position))
     size = sum(leaf.size for leaf in jax.tree.leaves(position))
+    num_chains, neighbour = lax.axis_size(CHAIN_AXIS), lax.axis_index(CHAIN_AXIS) - 1
 
-    def change(noise: Noise) -> Array:
-        draws = jax.vmap(lambda i: draw(noise.at(i), target, position))(jnp.arange(3))
+    def next_draws(noise: Noise, block: PyTree) -> PyTree:
+        """A draw, and two more that say how far to move from it."""
+        draws = jax.vmap(lambda i: draw(noise.at(i), target, block))(jnp.arange(3))
+        if not is_markov:
+            return draws
+        others = take(lax.all_gather(draws, CHAIN_AXIS), neighbour)
+        return jax.tree.map(lambda own, other: other.at[0].set(own[0]), draws, others)
+
+    def move(noise: Noise, draws: PyTree) -> Array:
         start, moved = take(draws, 0), jax.tree.map(lambda leaf: _displace(leaf, size), draws)
         before, after = jax.vmap(target)(jax.tree.map(lambda *x: jnp.stack(x), start, moved))
-        pairs = zip(jax.tree.leaves(moved), jax.tree.leaves(start), strict=True)
-        shift = sum((new.astype(float) - old).sum() for new, old in pairs)
+        old, new, one, other = (
+            ravel_pytree(x)[0].astype(float) for x in (start, moved, take(draws, 1), take(draws, 2))
+        )
+        outwards = abs(2 * new - one - other) - abs(2 * old - one - other)
+        signs = jnp.sign(jnp.concatenate([new - old, outwards, (new - old).sum(keepdims=True)]))
         accepted = (-noise.exponential() < after - before) & target.contains(start)
-        return jnp.where(accepted, jnp.sign(jnp.stack([after - before, shift])), 0)
+        return jnp.where(accepted, jnp.append(signs, jnp.clip(after - before, -2, 2)), 0)
 
-    replicates = jnp.arange(math.ceil(_NUM_MOVES / lax.axis_size(CHAIN_AXIS)))
-    signs = lax.all_gather(lax.map(lambda i: change(noise.at(i)), replicates), CHAIN_AXIS)
-    z = (jnp.abs(signs.sum((0, 1))) / jnp.sqrt(jnp.maximum((signs**2).sum((0, 1)), 1))).max()
+    def cross(noise: Noise, draws: PyTree) -> Array:
+        _, accepted, crossings = _excursion(noise, target, draws)
+        return jnp.where(accepted, crossings, 0)
+
+    def drift(change: Callable[[Noise, PyTree], Array], count: Array | int) -> Array:
+        def add(index: Array, carry: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
+            draws = next_draws(noise.at(index), carry[0])
+            found = jnp.nan_to_num(change(noise.at(index), draws))
+            return take(draws, 0), carry[1] + jnp.stack([found, found**2])
+
+        zeros = jnp.zeros((2, 2 if change is cross else 2 * size + 2))
+        sums = lax.fori_loop(0, count, add, (position, zeros))[1]
+        total, squares = lax.all_gather(sums, CHAIN_AXIS, axis=1)
+        squares = total**2 if is_markov else squares
+        return (abs(total.sum(0)) / jnp.sqrt(jnp.maximum(squares.sum(0), 1))).max()
+
+    count = jnp.clip(num_draws, math.ceil(_FIRST_MOVES / num_chains), _MOST_MOVES // num_chains + 1)
+    is_judged = (num_draws > 0) | (not is_markov)
+    z = drift(move, count * is_judged)
+    if all(map(is_float, jax.tree.leaves(position))):
+        z = jnp.maximum(z, drift(cross, _NUM_EXCURSIONS * is_judged))
     message = (
         f"The draws for {target.label} do not follow log_density: Metropolis moves from them "
         f"drift by {{size:.1f}} standard errors. {_ADVICE}"

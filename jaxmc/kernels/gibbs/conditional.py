@@ -4,12 +4,20 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from jax import Array
 
 from jaxmc.core.pytrees import PyTree, all_finite, pytree, select, static
 from jaxmc.kernels import blockwise
-from jaxmc.kernels.base import Check, Info, Kernel, Plan, State
-from jaxmc.kernels.gibbs import checks as conditional_checks
+from jaxmc.kernels.base import (
+    ChainState,
+    Info,
+    Kernel,
+    Spec,
+    State,
+)
+from jaxmc.kernels.gibbs import checks
 from jaxmc.kernels.metropolis_hastings import hastings_move
+from jaxmc.model.findings import Check
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
 
@@ -32,7 +40,8 @@ def conditional(fn: Callable[..., Any], *, collapsed: bool = False) -> Kernel:
 def conditional_draw(fn: Callable[..., Any], *, collapsed: bool = False) -> Kernel:
     """Set a block to `fn(key, position)`, a draw from its full conditional.
 
-    When there is a `log_density`, the draws are tested against it statistically before sampling.
+    When there is a `log_density`, the draws are tested against it statistically, before and after
+    sampling.
     `collapsed` is as for `conditional`.
     """
     blockwise.require_function("conditional_draw", fn, "lambda key, p: jax.random.normal(key)")
@@ -58,14 +67,18 @@ class ExactDraw(Kernel):
         return blockwise.new_position(self.value(noise, target, position), target, position)
 
     def enter(
-        self, target: Target, position: PyTree, previous: Any = None, log_density: Any = None
+        self,
+        target: Target,
+        position: PyTree,
+        previous: ChainState = None,
+        log_density: Array | None = None,
     ) -> State:
-        if target.heat is not None:
+        if target.temperature is not None:
             return super().enter(target, position, previous, log_density)
         return State(position, None)
 
     def move(self, noise: Noise, target: Target, state: State) -> tuple[State, Info]:
-        if target.heat is not None:
+        if target.temperature is not None:
             return self.corrected_move(noise, target, state)
         value = self.value(noise, target, state.position)
         drawn = blockwise.new_position(value, target, state.position)
@@ -75,22 +88,33 @@ class ExactDraw(Kernel):
         stats = {"acceptance": accepted, "nan_proposal": ~is_finite}
         return State(select(accepted, drawn, state.position), None), Info(stats)
 
-    def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
-        return Plan(num_warmup=200, num_draws=500)
-
-    def discrete_types(self, target: Target, position: PyTree) -> list[Any]:
+    def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
         def propose(position: PyTree) -> Any:
             return self.value(Noise.placeholder(), target, position)
 
-        return blockwise.drawn_types(propose, target, position)
+        def check(noise: Noise, num_draws: Array) -> Check | None:
+            if checks.involves_auxiliary(self.draw, noise, target, position):
+                return None
+            return self._check(noise, target, position, num_draws)
 
-    def _is_checkable(self, noise: Noise, target: Target, position: PyTree) -> bool:
-        if target.function is None or self.collapsed:
-            return False
-        return not conditional_checks.involves_auxiliary(self.draw, noise, target, position)
+        return Spec(
+            num_warmup=200,
+            num_draws=500,
+            discrete=blockwise.drawn_types(propose, target, position),
+            checks=() if target.function is None or self.collapsed else (check,),
+            user_code=(lambda noise: self._user_code(noise, target, position),),
+        )
+
+    def _user_code(self, noise: Noise, target: Target, position: PyTree) -> PyTree:
+        return self.draw(noise, target, position)
+
+    def _check(
+        self, noise: Noise, target: Target, position: PyTree, num_draws: Array
+    ) -> Check | None:
+        return checks.balance_check(self.draw, noise, target, position, num_draws)
 
 
-@pytree
+@pytree(stored_as="conditional")
 class Conditional(ExactDraw):
     def distribution(self, target: Target, position: PyTree) -> Any:
         return target.call(self.fn, target.whole(position))
@@ -103,31 +127,23 @@ class Conditional(ExactDraw):
             return super().corrected_move(noise, target, state)
         return hastings_move(self.distribution, noise, target, state)
 
-    def user_code(self, noise: Noise, target: Target, position: PyTree) -> Any:
+    def _user_code(self, noise: Noise, target: Target, position: PyTree) -> PyTree:
         distribution = self.distribution(target, position)
         if type(distribution).__module__.startswith("jaxmc.dist."):
             # Its parameters say all there is to say, and tracing a sampler takes milliseconds.
             return distribution, np.frombuffer(type(distribution).__name__.encode(), np.uint8)
         return self.draw(noise, target, position)
 
-    def check(self, noise: Noise, target: Target, position: PyTree) -> Check | None:
+    def _check(
+        self, noise: Noise, target: Target, position: PyTree, num_draws: Array
+    ) -> Check | None:
         distribution = self.distribution(target, position)
-        if not (
-            blockwise.has_density(distribution) and self._is_checkable(noise, target, position)
-        ):
-            return None
-        return conditional_checks.ratio_check(distribution, noise, target, position)
+        if not blockwise.has_density(distribution):
+            return super()._check(noise, target, position, num_draws)
+        return checks.ratio_check(distribution, noise, target, position)
 
 
-@pytree
+@pytree(stored_as="conditional_draw")
 class ConditionalDraw(ExactDraw):
     def value(self, noise: Noise, target: Target, position: PyTree) -> Any:
         return target.call(self.fn, noise.key(), target.whole(position))
-
-    def user_code(self, noise: Noise, target: Target, position: PyTree) -> Any:
-        return self.draw(noise, target, position)
-
-    def check(self, noise: Noise, target: Target, position: PyTree) -> Check | None:
-        if not self._is_checkable(noise, target, position):
-            return None
-        return conditional_checks.balance_check(self.draw, noise, target, position)

@@ -14,8 +14,15 @@ from jaxmc.core.chain_map import materialise
 from jaxmc.core.pytrees import PyTree, pytree, select, static
 from jaxmc.dist import Categorical, Distribution
 from jaxmc.kernels import blockwise
-from jaxmc.kernels.base import Check, Info, Kernel, Plan, State
+from jaxmc.kernels.base import (
+    Info,
+    Kernel,
+    Spec,
+    State,
+    by_leaf,
+)
 from jaxmc.kernels.gibbs.conditional import Conditional
+from jaxmc.model.findings import Check
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
 
@@ -48,22 +55,17 @@ def discrete(values: Any, *, independent: Callable[..., Array] | None = None) ->
     return IndependentSites(independent, values=tuple(array.tolist()))
 
 
-class _OverValues(Kernel):
-    values: tuple[Any, ...]
-
-    def finite_values(self) -> tuple[Any, ...]:
-        return self.values
-
-    def discrete_types(self, target: Target, position: PyTree) -> list[Any]:
-        return [type(self.values[0])] * len(jax.tree.leaves(position))
-
-    def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
-        return Plan(num_warmup=200, num_draws=500)
+def _over(values: tuple[Any, ...], position: PyTree) -> Spec:
+    discrete = by_leaf(position, type(values[0]))
+    return Spec(num_warmup=200, num_draws=500, discrete=discrete, values=by_leaf(position, values))
 
 
-@pytree
-class Discrete(_OverValues):
+@pytree(stored_as="discrete")
+class Discrete(Kernel):
     values: tuple[Any, ...] = static()
+
+    def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
+        return _over(self.values, position)
 
     def move(self, noise: Noise, target: Target, state: State) -> tuple[State, Info]:
         sites, unravel = ravel_pytree(state.position)
@@ -136,9 +138,12 @@ class _Choice(Distribution):
         return jnp.where(matches.any(-1), self.indices.log_prob(matches.argmax(-1)), -jnp.inf)
 
 
-@pytree
-class IndependentSites(_OverValues, Conditional):
+@pytree(stored_as="independent_sites")
+class IndependentSites(Conditional):
     values: tuple[Any, ...] = static(default=())
+
+    def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
+        return super().spec(target, position, num_chains) | _over(self.values, position)
 
     def distribution(self, target: Target, position: PyTree) -> _Choice:
         (sites, *others), structure = jax.tree.flatten(position)
@@ -160,12 +165,16 @@ class IndependentSites(_OverValues, Conditional):
             logits = jnp.stack([terms_at(np.asarray(v, values.dtype)) for v in self.values], -1)
         else:
             logits = jax.vmap(terms_at, out_axes=-1)(values)
-        return _Choice(values, logits if target.heat is None else target.heat.beta * logits)
+        return _Choice(
+            values, logits if target.temperature is None else target.temperature.beta * logits
+        )
 
-    def check(self, noise: Noise, target: Target, position: PyTree) -> Check | None:
+    def _check(
+        self, noise: Noise, target: Target, position: PyTree, num_draws: Array
+    ) -> Check | None:
         # The start may lie outside the set, where the terms claim nothing.
         position = self.draw(noise.fork("start"), target, position)
-        check = super().check(noise, target, position)
+        check = super()._check(noise, target, position, num_draws)
         message = (
             f"The terms given as independent= for {target.label} differ from log_density by "
             "{size:.3g}. Either the sites interact, in which case leave independent= out, or a "

@@ -1,22 +1,40 @@
 """Sweeps over blocks of variables, and mixtures of kernels."""
 
+import functools
+import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmc.core.pytrees import PyTree, pytree, select, static
+from jaxmc.core.arguments import require_positive
+from jaxmc.core.pytrees import PyTree, pytree, rows, select, static
 from jaxmc.core.variables import quoted, require_known, variables, with_variables
-from jaxmc.kernels.base import Composite, Info, Kernel, Part, State, require_positive
-from jaxmc.kernels.custom import as_kernel
-from jaxmc.kernels.repeat import Repeat
+from jaxmc.kernels.base import (
+    ChainState,
+    Info,
+    Kernel,
+    Spec,
+    State,
+    Stats,
+    parts,
+)
+from jaxmc.kernels.custom import as_kernel, spec_of
+from jaxmc.kernels.gibbs.conditional import ExactDraw
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.tuning.clock import Clock
+from jaxmc.tuning.tuner import Memory, Observation, Tuner, chain
+
+# Tuners regress a block on the other variables, as far as these have at most this many numbers.
+_MOST_CONTEXT = 24
+
+#: A block's kernel, with the target and the variables that it sees.
+Block = tuple[Kernel, Target, PyTree]
 
 
 def gibbs(blocks: Mapping[Any, Any], *, order: str = "systematic") -> Kernel:
@@ -38,24 +56,26 @@ def gibbs(blocks: Mapping[Any, Any], *, order: str = "systematic") -> Kernel:
     if any(not block or len(set(block)) < len(block) for block in names):
         raise ValueError(f"Each block must name one or more distinct variables, but got {names}.")
     kernels = tuple(as_kernel(kernel, f"Block {key!r}") for key, kernel in blocks.items())
-    if order == "random" and any(map(_is_collapsed, kernels)):
+    sweep = (Gibbs if order == "systematic" else ShuffledGibbs)(kernels, names)
+    flags = _collapsed(sweep)
+    if order == "random" and any(flags):
         raise ValueError(
             "A collapsed block is valid only in a fixed order. Use order='systematic'."
         )
-    if _is_collapsed(kernels[-1]) and not all(map(_is_collapsed, kernels)):
+    if flags[-1] and not all(flags):
         raise ValueError(
             "A collapsed block cannot come last: draws would be stored before the variables that "
             "it integrates out are redrawn. List it just before their blocks."
         )
-    return (Gibbs if order == "systematic" else ShuffledGibbs)(kernels, names)
+    return sweep
 
 
-def _is_collapsed(kernel: Kernel) -> bool:
-    if isinstance(kernel, Repeat):
-        return _is_collapsed(kernel.kernel)
-    if isinstance(kernel, Mixture):
-        return any(map(_is_collapsed, kernel.kernels))
-    return getattr(kernel, "collapsed", False)
+def _collapsed(kernel: Kernel) -> list[bool]:
+    """For each update in order, whether it may integrate other variables out."""
+    if isinstance(kernel, ExactDraw):
+        return [kernel.collapsed]
+    flags = [flag for part in parts(kernel) for flag in _collapsed(part)]
+    return flags if flags and not isinstance(kernel, Mixture) else [any(flags)]
 
 
 def mixture(kernels: Sequence[Any], weights: Sequence[float] | None = None) -> Kernel:
@@ -78,20 +98,20 @@ class SweepState(State):
     blocks: tuple[Any, ...]
 
 
-@pytree
-class Gibbs(Composite):
+@pytree(stored_as="gibbs")
+class Gibbs(Kernel):
     """A block with no names holds every variable."""
 
     kernels: tuple[Kernel, ...]
     names: tuple[tuple[str, ...], ...] = static()
 
-    def _member(self, index: int, target: Target, position: PyTree) -> Part:
+    def _block(self, index: int, target: Target, position: PyTree) -> Block:
         names = self.names[index]
-        return Part(
-            self.kernels[index], *(target.block(names, position) if names else (target, position))
+        return self.kernels[index], *(
+            target.block(names, position) if names else (target, position)
         )
 
-    def _members(self, target: Target, position: PyTree) -> list[Part]:
+    def _blocks(self, target: Target, position: PyTree) -> list[Block]:
         known = variables(position)
         covered = [name for block in self.names for name in block]
         require_known(covered, known, "gibbs")
@@ -100,7 +120,7 @@ class Gibbs(Composite):
                 f"No Gibbs block covers {quoted(left_out)}, which would never move. Add a block, "
                 "or pass the value in data= if it is meant to be constant."
             )
-        return [self._member(index, target, position) for index in range(len(self.kernels))]
+        return [self._block(index, target, position) for index in range(len(self.kernels))]
 
     def _labels(self) -> list[str]:
         return [",".join(map(str, names)) or str(i) for i, names in enumerate(self.names)]
@@ -109,11 +129,15 @@ class Gibbs(Composite):
         return blocks[-1].log_density is not None
 
     def enter(
-        self, target: Target, position: PyTree, previous: Any = None, log_density: Any = None
+        self,
+        target: Target,
+        position: PyTree,
+        previous: ChainState = None,
+        log_density: Array | None = None,
     ) -> SweepState:
         if previous is None:
-            members = self._members(target, position)
-            blocks = tuple(m.kernel.enter(m.target, m.position, None, log_density) for m in members)
+            members = self._blocks(target, position)
+            blocks = tuple(kernel.enter(*seen, None, log_density) for kernel, *seen in members)
         else:
             blocks = previous.blocks
         if not self._ends_with_density(blocks):
@@ -125,7 +149,7 @@ class Gibbs(Composite):
     def _update(
         self, index: int, noise: Noise, target: Target, state: SweepState
     ) -> tuple[SweepState, Info]:
-        kernel, narrowed, block = self._member(index, target, state.position)
+        kernel, narrowed, block = self._block(index, target, state.position)
         entered = kernel.enter(narrowed, block, state.blocks[index], state.log_density)
         moved, info = kernel.move(noise.fork(index), narrowed, entered)
         position = (
@@ -145,22 +169,43 @@ class Gibbs(Composite):
             infos.append(info)
         return state, self._report(infos)
 
-    def prepare(self, target: Target, position: PyTree, num_chains: int) -> tuple[Self, Any]:
-        members = self._members(target, position)
-        prepared = [m.kernel.prepare(m.target, m.position, num_chains) for m in members]
-        kernels, tunings = zip(*prepared, strict=True)
-        return replace(self, kernels=kernels), tunings if jax.tree.leaves(tunings) else None
+    def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
+        specs = [spec_of(*block, num_chains) for block in self._blocks(target, position)]
+        return functools.reduce(operator.or_, specs)
 
-    def tune(self, tuning: Any, feedback: Any, clock: Clock) -> tuple[Self, Any]:
-        tuned = [
-            (kernel, None) if memory is None else kernel.tune(memory, report, clock)
-            for kernel, memory, report in zip(self.kernels, tuning, feedback, strict=True)
-        ]
-        kernels, tunings = zip(*tuned, strict=True)
-        return replace(self, kernels=kernels), tunings
+    def tuner(self, target: Target, position: PyTree) -> Tuner:
+        blocks = enumerate(self._blocks(target, position))
+        return chain(*(self._block_tuner(i, kernel.tuner(*seen)) for i, (kernel, *seen) in blocks))
+
+    def _block_tuner(self, index: int, inner: Tuner) -> Tuner:
+        def with_block(sweep: Gibbs, kernel: Kernel, memory: Memory) -> tuple[Gibbs, Memory]:
+            kernels = (*sweep.kernels[:index], kernel, *sweep.kernels[index + 1 :])
+            return replace(sweep, kernels=kernels), memory
+
+        def init(sweep: Gibbs, states: SweepState) -> tuple[Gibbs, Memory]:
+            return with_block(sweep, *inner.init(sweep.kernels[index], states.blocks[index]))
+
+        def update(sweep: Gibbs, memory: Memory, seen: Observation) -> tuple[Gibbs, Memory]:
+            assert inner.update is not None
+            old, stats = (sweep.kernels[index], memory), seen.stats[self._labels()[index]]
+            own = (seen.states.blocks[index], stats, seen.feedback[index], seen.clock)
+            new = inner.update(*old, Observation(*own, self._context(index, seen)))
+            return with_block(sweep, *self._if_moved(stats, new, old))
+
+        return Tuner(init, update if inner.update else None)
+
+    def _context(self, index: int, seen: Observation) -> Array | None:
+        names = self.names[index]
+        others = [x for name, x in variables(seen.states.position).items() if name not in names]
+        leaves = jax.tree.leaves((seen.context, others if names else ()))
+        small = [leaf for leaf in leaves if math.prod(leaf.shape[:-1]) <= _MOST_CONTEXT]
+        return rows(small)[:_MOST_CONTEXT] if small else None
+
+    def _if_moved(self, stats: Stats, new: PyTree, old: PyTree) -> PyTree:
+        return new
 
 
-@pytree
+@pytree(stored_as="shuffled_gibbs")
 class ShuffledGibbs(Gibbs):
     def _ends_with_density(self, blocks: tuple[Any, ...]) -> bool:
         return all(block.log_density is not None for block in blocks)
@@ -196,7 +241,7 @@ class ShuffledGibbs(Gibbs):
         return state, self._report(infos)
 
 
-@pytree
+@pytree(stored_as="mixture")
 class Mixture(ShuffledGibbs):
     weights: tuple[float, ...] = static()
 
@@ -206,15 +251,7 @@ class Mixture(ShuffledGibbs):
         flagged = [
             Info({**x.stats, "chosen": choice == i}, x.feedback) for i, x in enumerate(infos)
         ]
-        report = self._report(flagged)
-        return state, Info(report.stats, (choice, report.feedback))
+        return state, self._report(flagged)
 
-    def tune(self, tuning: Any, feedback: Any, clock: Clock) -> tuple[Self, Any]:
-        choice, feedback = feedback
-        tuned, tunings = super().tune(tuning, feedback, clock)
-
-        def if_chosen(new: tuple[Any, ...], old: tuple[Any, ...]) -> tuple[Any, ...]:
-            return tuple(select(choice[0] == i, new[i], old[i]) for i in range(len(old)))
-
-        kernels = if_chosen(tuned.kernels, self.kernels)
-        return replace(self, kernels=kernels), if_chosen(tunings, tuning)
+    def _if_moved(self, stats: Stats, new: PyTree, old: PyTree) -> PyTree:
+        return select(stats["chosen"][0], new, old)

@@ -7,24 +7,29 @@ mode onto another is accepted as often as their masses allow, at any temperature
 
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmc.core.pytrees import PyTree, leaf_names, pytree, static
-from jaxmc.kernels.base import Kernel
-from jaxmc.kernels.metropolis import Point, accept_or_reject
-from jaxmc.model.coordinates import Chart
+from jaxmc.kernels.base import (
+    Kernel,
+)
+from jaxmc.kernels.metropolis import (
+    accept_or_reject,
+)
+from jaxmc.kernels.tempering.modes import Modes, Visit
+from jaxmc.model.coordinates import Coordinates, free_leaves
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.tuning.clock import Clock
-from jaxmc.tuning.modes import Modes, Visit
+from jaxmc.tuning.tuner import Clock
 
 # A fall in log density of this much, on the way to a mode's centre, marks another mode.
 _VALLEY_DEPTH = 4.0
 _CLEARLY_HIGHER = 1.0
 
 
-@pytree
+@pytree(stored_as="mode_jumps")
 class ModeJumps:
     """Leaves flagged in `held` never jump: their kernel may keep them to a support of its own.
 
@@ -37,22 +42,22 @@ class ModeJumps:
 
     @staticmethod
     def build(kernel: Kernel, target: Target, position: PyTree) -> "ModeJumps":
-        parts = [part for part in kernel.parts(target, position) if part.kernel.uses_coordinates]
-        free = {name for part in parts for name in leaf_names(part.position)}
-        held = tuple(name not in free for name in leaf_names(position))
-        modes = Modes.empty(Chart(target, position, held).dimension)
+        free = free_leaves(jax.eval_shape(lambda: kernel.enter(target, position)))
+        pairs = zip(leaf_names(position), target.constraints_of(position), strict=True)
+        held = tuple(not (name in free and each.is_bijective) for name, each in pairs)
+        modes = Modes.empty(Coordinates(target, position, held).dimension)
         return ModeJumps(modes, jnp.zeros(()) + jnp.inf, held)
 
     def move(
         self, noise: Noise, target: Target, position: PyTree, log_density: Array
     ) -> tuple[PyTree, Array]:
         """The position and its log density after one attempt. With one mode it costs nothing."""
-        modes, chart = self.modes, Chart(target, position, self.held)
-        if chart.dimension == 0:
+        modes, space = self.modes, Coordinates(target, position, self.held)
+        if space.dimension == 0:
             return position, log_density
 
         def jump() -> tuple[PyTree, Array]:
-            point = Point.of(chart, position, log_density)
+            point = space.enter(position, None, log_density)
             # Its own mode is among the choices, or two equal modes would be taken in strict turn.
             choice = noise.integers(modes.known.sum())
             there = (jnp.cumsum(modes.known) <= choice).sum()
@@ -60,7 +65,7 @@ class ModeJumps:
                 modes.shape_of, (modes.nearest(point.coordinates), there)
             )
             stretch = new_width / width
-            proposal = Point.at(chart, end + stretch * (point.coordinates - start))
+            proposal = space.point(end + stretch * (point.coordinates - start))
             log_ratio = proposal.log_ratio(point) + jnp.log(stretch).sum()
             # The way back exists only if the new point counts as part of the new mode.
             log_ratio = jnp.where(modes.nearest(proposal.coordinates) == there, log_ratio, -jnp.inf)
@@ -74,17 +79,17 @@ class ModeJumps:
     ) -> tuple[Visit, Array]:
         """What a chain at the target's level tells the tuner, and whether it has found a mode
         that is higher than any seen in warm-up."""
-        chart = Chart(target, position, self.held)
-        point = Point.of(chart, position, log_density)
+        space = Coordinates(target, position, self.held)
+        point = space.enter(position, None, log_density)
         mode = self.modes.nearest(point.coordinates)
         centre = self.modes.shape_of(mode)[0]
         # The share is random, since halfway there may be the top of a third mode.
         step = (0.25 + noise.uniform() / 2) * (centre - point.coordinates)
-        between = Point.at(chart, point.coordinates + step)
+        between = space.point(point.coordinates + step)
         is_apart = ~(between.log_ratio(point) > -_VALLEY_DEPTH)
         height = point.log_density + point.log_jacobian
         # The neck of a funnel is high too, but no valley parts it from the centre.
-        is_parted = is_apart & (between.log_ratio(Point.at(chart, centre)) < -_VALLEY_DEPTH)
+        is_parted = is_apart & (between.log_ratio(space.point(centre)) < -_VALLEY_DEPTH)
         is_unknown = is_parted & (height > self.highest + _CLEARLY_HIGHER)
         return Visit(point.coordinates, height, mode, is_apart), is_unknown
 

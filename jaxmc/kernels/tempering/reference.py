@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,8 +12,12 @@ from jax import Array
 from jaxmc.core.pytrees import Opaque, PyTree, leaf_names, pytree, static
 from jaxmc.core.variables import require_known, variables
 from jaxmc.kernels import blockwise
-from jaxmc.kernels.base import Kernel, discrete_leaves
-from jaxmc.model.coordinates import Chart
+from jaxmc.kernels.base import (
+    Spec,
+    by_leaf,
+)
+from jaxmc.model.constraints import Constraint
+from jaxmc.model.coordinates import Coordinates
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
 
@@ -21,7 +25,24 @@ from jaxmc.noise import Noise
 _BROADENING = 8.0
 
 
-@pytree
+@dataclass(frozen=True)
+class _UniformDirection:
+    """Uniform over a circle or a sphere."""
+
+    constraint: Constraint
+    shape: tuple[int, ...]
+
+    def sample(self, key: Array) -> Array:
+        free = jax.random.normal(key, self.constraint.free_shape(self.shape))
+        return self.constraint.constrain(free)[0]
+
+    def log_prob(self, value: Array) -> float:
+        *lead, size = self.constraint.free_shape(self.shape)
+        log_area = math.log(2 * math.pi ** (size / 2)) - math.lgamma(size / 2)
+        return -math.prod(lead) * (log_area + math.log(getattr(self.constraint, "radian", 1)))
+
+
+@pytree(stored_as="reference")
 class Reference:
     """Independent across variables: given, uniform over finite values, or fitted.
 
@@ -35,36 +56,36 @@ class Reference:
     sources: tuple[Any, ...] = static()
 
     @staticmethod
-    def build(given: Any, kernel: Kernel, target: Target, position: PyTree) -> "Reference":
-        sources: dict[str, Any] = dict.fromkeys(leaf_names(position))
-        for part in kernel.parts(target, position):
-            if (values := part.kernel.finite_values()) is not None:
-                sources |= dict.fromkeys(leaf_names(part.position), values)
+    def build(given: Any, spec: Spec, target: Target, position: PyTree) -> "Reference":
+        sources: dict[str, Any] = by_leaf(position, None) | dict(spec.values)
         if isinstance(given, Mapping):
             require_known(given, sources if variables(position) else (), "reference")
             sources |= given
         elif given is not None:
             sources = dict.fromkeys(sources, given)
-        for name in discrete_leaves(kernel, target, position):
-            if sources[name] is None:
+        for name, constraint in zip(sources, target.constraints_of(position), strict=True):
+            if sources[name] is None and name in spec.discrete:
                 raise ValueError(
                     f"No reference can be fitted for the discrete variable {name!r}. Pass one, as "
                     f"in reference={{{name!r}: jaxmc.dist.Poisson(20.0)}}."
                 )
+            if sources[name] is None and not constraint.is_bijective:
+                shape = jnp.shape(jax.tree.leaves(position)[list(sources).index(name)])
+                sources[name] = Opaque(_UniformDirection(constraint, shape))
         held = tuple(source is not None for source in sources.values())
-        chart = Chart(target, position, held)
-        scale = jnp.full(chart.dimension, _BROADENING)
-        return Reference(jnp.zeros(chart.dimension), scale, tuple(sources.values()))
+        space = Coordinates(target, position, held)
+        scale = jnp.full(space.dimension, _BROADENING)
+        return Reference(jnp.zeros(space.dimension), scale, tuple(sources.values()))
 
-    def chart(self, target: Target, position: PyTree) -> Chart:
-        return Chart(target, position, tuple(source is not None for source in self.sources))
+    def space(self, target: Target, position: PyTree) -> Coordinates:
+        return Coordinates(target, position, tuple(source is not None for source in self.sources))
 
     def log_density(self, target: Target, position: PyTree) -> Array:
-        chart = self.chart(target.replace(is_bare=False), position)
-        coordinates = chart.coordinates(position)
+        space = self.space(target.replace(is_bare=False), position)
+        coordinates = space.unconstrain(position)
         squares = ((coordinates - self.centre) / self.scale) ** 2
         total = (jnp.log(12 / self.scale) - 2.5 * jnp.log(4 + squares)).sum()
-        total = total - chart.position(coordinates)[1]
+        total = total - space.constrain(coordinates)[1]
         for source, leaf in zip(self.sources, jax.tree.leaves(position), strict=True):
             if isinstance(source, Opaque):
                 total = total + blockwise.log_prob(source.value, leaf)
@@ -80,8 +101,8 @@ class Reference:
                 leaves[index] = value.astype(leaves[index].dtype)
         half_chi_square = noise.exponential((2, self.centre.size)).sum(0)
         student = noise.normal(self.centre.shape) * jnp.sqrt(2 / half_chi_square)
-        chart = self.chart(target, jax.tree.unflatten(structure, leaves))
-        return chart.position(self.centre + self.scale * student)[0]
+        space = self.space(target, jax.tree.unflatten(structure, leaves))
+        return space.constrain(self.centre + self.scale * student)[0]
 
     def fit(self, coordinates: Array) -> "Reference":
         """Centred on the chains' coordinates, which have the chain axis last."""

@@ -8,16 +8,26 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmc.core.pytrees import Opaque, PyTree, namespace, pytree, select, static, take
-from jaxmc.kernels.base import Composite, Info, Kernel, Part, Plan, State, require_count
-from jaxmc.kernels.custom import as_kernel
-from jaxmc.kernels.metropolis import acceptance_probability
+from jaxmc.core.arguments import require_count
+from jaxmc.core.pytrees import Opaque, PyTree, pytree, select, static, take
+from jaxmc.kernels.base import (
+    ChainState,
+    Info,
+    Kernel,
+    Spec,
+    State,
+)
+from jaxmc.kernels.custom import as_kernel, spec_of
+from jaxmc.kernels.metropolis import (
+    acceptance_probability,
+)
+from jaxmc.kernels.tempering.ladder import first_ladder, respace
 from jaxmc.kernels.tempering.mode_jumps import ModeJumps
 from jaxmc.kernels.tempering.reference import Reference
-from jaxmc.model.target import Heat, Target
+from jaxmc.kernels.tempering.verdict import LadderJudge
+from jaxmc.model.target import Target, Temperature
 from jaxmc.noise import Noise
-from jaxmc.tuning.clock import Clock
-from jaxmc.tuning.ladder import first_ladder, respace
+from jaxmc.tuning.tuner import Memory, Observation, Tuner, chain
 
 _REFERENCE_ENDS = 0.3
 _LADDER_ENDS = 0.7
@@ -63,9 +73,9 @@ class LadderState(State):
     step: Array
 
 
-@pytree
-class Tempered(Composite):
-    """Once prepared, the leaves of `kernel` are led by the level.
+@pytree(stored_as="tempered")
+class Tempered(Kernel, LadderJudge):
+    """Once it has `betas`, the leaves of `kernel` are led by the level.
 
     `offsets` estimate the log ratios of neighbouring normalisers, to keep weights in range.
     """
@@ -78,38 +88,35 @@ class Tempered(Composite):
     given: tuple[tuple[str | None, Opaque], ...] = static(default=())
     num_levels: int = static(default=24)
 
-    def _members(self, target: Target, position: PyTree) -> list[Part]:
-        if target.given is not None or target.heat is not None:
-            raise ValueError("tempered must be outermost. Use tempered(gibbs(...)), not a block.")
-        return [
-            Part(self.kernel if self.betas is None else take(self.kernel, -1), target, position)
-        ]
+    def _target_level(self) -> Kernel:
+        return self.kernel if self.betas is None else take(self.kernel, -1)
 
-    def _first_reference(self, target: Target, position: PyTree) -> Reference:
+    def _first_reference(self, spec: Spec, target: Target, position: PyTree) -> Reference:
         given = dict(self.given)
-        return Reference.build(given.get(None, given or None), self, target, position)
+        return Reference.build(given.get(None, given or None), spec, target, position)
 
-    def prepare(self, target: Target, position: PyTree, num_chains: int) -> tuple[Self, Any]:
-        ((kernel, _, _),) = self._members(target, position)
-        reference = self._first_reference(target, position)
-        gaps = self.num_levels - 1
-        kernels, tunings = jax.vmap(
-            lambda: kernel.prepare(target, position, num_chains), axis_size=gaps
-        )()
-        tuning = (tunings, jnp.zeros(gaps), jnp.zeros(()))
+    def with_ladder(self, target: Target, position: PyTree) -> Self:
+        """The kernel with its first ladder, if it has none yet."""
         if self.betas is not None:
-            return self, tuning
-        ladder = replace(self, betas=first_ladder(self.num_levels), offsets=jnp.zeros(gaps))
-        jumps = ModeJumps.build(self, target, position)
-        return replace(ladder, kernel=kernels, reference=reference, jumps=jumps), tuning
-
-    def _ready(self, target: Target, position: PyTree) -> Self:
-        return self.prepare(target, position, 1)[0] if self.betas is None else self
+            return self
+        spec, gaps = self.kernel.spec(target, position, None), self.num_levels - 1
+        return replace(
+            self,
+            kernel=jax.vmap(lambda: self.kernel, axis_size=gaps)(),
+            betas=first_ladder(self.num_levels),
+            offsets=jnp.zeros(gaps),
+            reference=self._first_reference(spec, target, position),
+            jumps=ModeJumps.build(self.kernel, target, position),
+        )
 
     def enter(
-        self, target: Target, position: PyTree, previous: Any = None, log_density: Any = None
+        self,
+        target: Target,
+        position: PyTree,
+        previous: ChainState = None,
+        log_density: Array | None = None,
     ) -> LadderState:
-        self = self._ready(target, position)
+        self = self.with_ladder(target, position)
         if previous is not None:
             positions = jax.tree.map(lambda x, y: x.at[-1].set(y), previous.positions, position)
             log_densities = _log_densities(target, positions)
@@ -122,7 +129,9 @@ class Tempered(Composite):
             )
 
         def enter_level(kernel: Kernel, beta: Array) -> Any:
-            return kernel.enter(target.replace(heat=Heat(beta, self.reference)), position)
+            return kernel.enter(
+                target.replace(temperature=Temperature(beta, self.reference)), position
+            )
 
         levels = jax.vmap(enter_level)(self.kernel, self.betas[1:])
         log_density = target(position)
@@ -131,17 +140,17 @@ class Tempered(Composite):
         return LadderState(position, log_density, *spread, levels, *origins, jnp.int32(0))
 
     def move(self, noise: Noise, target: Target, state: LadderState) -> tuple[LadderState, Info]:
-        self = self._ready(target, state.position)
+        self = self.with_ladder(target, state.position)
         reference, jumps = self.reference, self.jumps
         assert reference is not None and jumps is not None
 
         def explore(level: Array, kernel: Kernel, beta: Array, *chain: Any) -> tuple[Any, Info]:
             position, log_density, previous = chain
-            heat = Heat(beta, reference)
-            heated = target.replace(heat=heat)
-            known = heat.blend(log_density, reference.log_density(target, position))
+            temperature = Temperature(beta, reference)
+            heated = target.replace(temperature=temperature)
+            known = temperature.blend(log_density, reference.log_density(target, position))
             # Levels share the run's common stream, so they take equally long trajectories.
-            own = noise.fork("explore").on_lane(noise.lane * self.num_levels + level)
+            own = noise.fork("explore").on_chain(noise.chain * self.num_levels + level)
             position, known = jumps.move(own.fork("jump"), heated, position, known)
             return kernel.move(own, heated, kernel.enter(heated, position, previous, known))
 
@@ -181,48 +190,57 @@ class Tempered(Composite):
             "swap_rejection": rejections,
             "stepping_stones": jnp.exp(log_weights - self.offsets),
         }
-        coordinates = reference.chart(target, cold[0]).coordinates(cold[0])
-        return moved, Info(stats, (infos.feedback, rejections, log_weights, coordinates, visit))
+        coordinates = reference.space(target, cold[0]).unconstrain(cold[0])
+        return moved, Info(stats, (infos, log_weights, coordinates, visit))
 
-    def tune(self, tuning: Any, feedback: Any, clock: Clock) -> tuple[Self, Any]:
+    def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
+        if target.given is not None or target.temperature is not None:
+            raise ValueError("tempered must be outermost. Use tempered(gibbs(...)), not a block.")
+        inner = spec_of(self._target_level(), target, position, num_chains)
+
+        def user_code(noise: Noise) -> Array:
+            reference = self._first_reference(inner, target, position)
+            return reference.log_density(target, reference.draw(noise, target, position))
+
+        # A state needs a few hundred steps to cross the ladder and come back.
+        return inner | Spec(num_warmup=25 * self.num_levels, user_code=(user_code,))
+
+    def tuner(self, target: Target, position: PyTree) -> Tuner:
+        inner = self._target_level().tuner(target, position)
+
+        def init(ladder: Tempered, states: LadderState) -> tuple[Tempered, Memory]:
+            ladder = ladder.with_ladder(target, position)
+            kernels, memory = jax.vmap(inner.init)(ladder.kernel, states.levels)
+            return replace(ladder, kernel=kernels), memory
+
+        def update(ladder: Tempered, memory: Memory, seen: Observation) -> tuple[Tempered, Memory]:
+            def at_level(kernel: Kernel, memory: Memory, states: ChainState, info: Info) -> Any:
+                assert inner.update is not None
+                own = Observation(states, info.stats, info.feedback, seen.clock)
+                return inner.update(kernel, memory, own)
+
+            levels = (ladder.kernel, memory, seen.states.levels, seen.feedback[0])
+            kernels, memory = jax.vmap(at_level)(*levels)
+            return replace(ladder, kernel=kernels), memory
+
+        sums = (jnp.zeros(self.num_levels - 1), jnp.zeros(()))
+        of_ladder = Tuner(lambda ladder, states: (ladder, sums), Tempered._tune_ladder)
+        return chain(Tuner(init, update if inner.update else None), of_ladder)
+
+    def _tune_ladder(self, memory: Memory, seen: Observation) -> tuple["Tempered", Memory]:
         assert self.reference is not None and self.jumps is not None
-        tunings, rejected, count = tuning
-        reports, rejections, log_weights, coordinates, visits = feedback
-        kernels = self.kernel
-        if tunings is not None:
-            kernels, tunings = jax.vmap(lambda k, *rest: k.tune(*rest, clock))(
-                kernels, tunings, reports
-            )
+        clock, (_, log_weights, coordinates, visits) = seen.clock, seen.feedback
         due = clock.every(_REFITS_PER_ROUND)
         fitted = self.reference.fit(coordinates)
         reference = select(due & (clock.fraction < _REFERENCE_ENDS), fitted, self.reference)
-        rejected, count = rejected + rejections.mean(-1), count + 1
+        rejected, count = memory[0] + seen.stats["swap_rejection"].mean(-1), memory[1] + 1
         is_respaced = due & (clock.fraction < _LADDER_ENDS) & (clock.step > 0)
         betas = jnp.where(is_respaced, respace(self.betas, rejected / count), self.betas)
         offsets = jax.nn.logsumexp(log_weights, -1) - jnp.log(log_weights.shape[-1])
         offsets = jnp.where(jnp.isfinite(offsets), offsets, self.offsets)
-        kernel = replace(self, betas=betas, offsets=offsets, reference=reference)
-        kernel = replace(kernel, kernel=kernels, jumps=self.jumps.tune(visits, clock))
-        return kernel, (tunings, rejected * ~due, count * ~due)
-
-    def plan(self, target: Target, position: PyTree, num_chains: int | None) -> Plan:
-        # A state needs a few hundred steps to cross the ladder and come back.
-        return super().plan(target, position, num_chains) | Plan(25 * self.num_levels, 1000)
-
-    def user_code(self, noise: Noise, target: Target, position: PyTree) -> Any:
-        reference = self._first_reference(target, position)
-        drawn = reference.draw(noise, target, position)
-        return super().user_code(noise, target, position), reference.log_density(target, drawn)
-
-    def evidence(self, averages: dict[str, Any]) -> tuple[Any, Any]:
-        weights, covered = averages["stepping_stones"], averages["covered"]
-        xp = namespace((weights, self.offsets))
-        # The stones reach only the part of the target where the reference is not zero.
-        means, share = weights.mean(-2), covered.mean(-1)
-        # To first order the estimate is a mean of one term per chain, and chains are independent.
-        terms = (weights / means[..., None, :]).sum(-1) - covered / share[..., None]
-        error = terms.std(-1, ddof=1) / terms.shape[-1] ** 0.5
-        return (xp.asarray(self.offsets) + xp.log(means)).sum(-1) - xp.log(share), error
+        jumps = self.jumps.tune(visits, clock)
+        ladder = replace(self, betas=betas, offsets=offsets, reference=reference, jumps=jumps)
+        return ladder, (rejected * ~due, count * ~due)
 
 
 def _log_densities(target: Target, positions: PyTree) -> Array:

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,19 +12,31 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxmc.core.pytrees import default_float, is_key, is_traced, on_host
-from jaxmc.kernels.base import require_count, require_positive
+from jaxmc.checks import goal as goals
+from jaxmc.core.arguments import require_count, require_positive
+from jaxmc.core.pytrees import PyTree, default_float, is_key, is_traced, on_host
+from jaxmc.kernels.base import Kernel, Spec
 from jaxmc.kernels.custom import as_kernel
-from jaxmc.model.starts import Around, PerChain, as_start
+from jaxmc.model.starts import Around, PerChain, Start, as_start
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.run import goal as goals
-from jaxmc.run.analysis import Analysis
-from jaxmc.state.run import DEVICE_AXIS, Model, Settings
+from jaxmc.state.layout import Layout
+from jaxmc.state.run import Settings
 from jaxmc.storage.buffers import memory_bytes
 
+DEVICE_AXIS = "devices"
 _MOST_ROUNDS = 4
 _MOST_STEPS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Model:
+    """The user's inputs in their original precision, so that a run can start over in float64."""
+
+    target: Target
+    start: Start
+    kernel: Kernel | None
+    keep: Callable[..., PyTree] | None
 
 
 def read_model(
@@ -130,6 +142,11 @@ class Request:
         require_positive("max_seconds", self.max_seconds)
         if not (self.checkpoint is None or isinstance(self.checkpoint, str | os.PathLike)):
             raise TypeError(f"checkpoint must be the path of a folder, not {self.checkpoint!r}.")
+        if self.checkpoint is not None and self.mesh and jax.process_count() > 1:
+            raise ValueError(
+                "checkpoint= works within one process. Across hosts, sample in stretches: save "
+                "from process 0, and load and resume in all of them."
+            )
         self.require_countable(self.num_warmup or 0)
 
     def require_countable(self, steps_so_far: int) -> None:
@@ -140,21 +157,23 @@ class Request:
     def num_devices(self) -> int:
         return self.mesh.size if self.mesh else 1
 
-    def settings(self, model: Model, analysis: Analysis) -> Settings:
+    def settings(self, model: Model, spec: Spec, num_chains: int) -> Settings:
         is_open = self.num_warmup is None
-        return Settings(
-            num_chains=analysis.num_chains,
-            team=analysis.plan.team,
-            num_warmup=analysis.plan.num_warmup if self.num_warmup is None else self.num_warmup,
+        settings = Settings(
+            num_chains=num_chains,
+            group_size=spec.group_size,
+            num_warmup=spec.num_warmup if self.num_warmup is None else self.num_warmup,
             max_rounds=_MOST_ROUNDS if is_open else 1,
             thin=self.thin,
             stores_draws=self.stores_draws,
             dtype=default_float().name,
             has_superchains=isinstance(model.start, Around),
         )
+        self.require_even_shares(settings)
+        return settings
 
     def require_even_shares(self, settings: Settings) -> None:
-        unit = settings.team * self.num_devices
+        unit = settings.group_size * self.num_devices
         if settings.num_chains % unit:
             fitting = math.ceil(settings.num_chains / unit) * unit
             raise ValueError(
@@ -162,14 +181,14 @@ class Request:
                 f"devices. Use a multiple of {unit}, such as {fitting}."
             )
 
-    def goal(self, analysis: Analysis, done: int = 0) -> goals.Goal:
+    def goal(self, spec: Spec, layout: Layout, settings: Settings, done: int = 0) -> goals.Goal:
         """When to stop, given that `done` draws have been taken by earlier calls."""
-        per_draw = analysis.layout.per_draw.bytes() * analysis.num_chains
+        per_draw = layout.per_draw.bytes() * settings.num_chains
         is_in_memory = self.stores_draws and self.checkpoint is None
         seconds = self.max_seconds or math.inf
         if self.target_ess is None and self.num_draws is not None:
             return goals.Goal(done + self.num_draws, done + self.num_draws, seconds=seconds)
-        first = analysis.plan.num_draws
+        first = spec.num_draws
         if self.target_ess is None and self.max_seconds is None:
             fitting = _MOST_STEPS
             if self.stores_draws:

@@ -6,10 +6,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxmc.core.cache import precision
-from jaxmc.core.pytrees import PyTree
+from jaxmc.core.pytrees import PyTree, precision
 from jaxmc.model.target import Target
-from jaxmc.state.moments import Shapes
+from jaxmc.state.layout import Shapes
 from jaxmc.storage.buffers import allocate, as_returned, require_fits
 
 _BATCH_BYTES = 2**24

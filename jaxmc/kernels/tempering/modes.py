@@ -27,7 +27,7 @@ class Visit:
     is_apart: Array
 
 
-@pytree
+@pytree(stored_as="modes")
 class Modes:
     """A fixed number of slots, each a Gaussian in unconstrained coordinates once it is known.
 

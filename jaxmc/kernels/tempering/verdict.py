@@ -1,0 +1,51 @@
+"""What a tempered run's stats say: the evidence, and whether the ladder did its work."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxmc.core.pytrees import AnyArray, namespace
+from jaxmc.kernels.base import Judge, Stats
+from jaxmc.model.findings import Problem, listed
+
+_LEAST_ROUND_TRIPS_PER_CHAIN = 2
+_MOST_UNRENEWED = 0.15
+
+
+class LadderJudge(Judge):
+    offsets: AnyArray
+
+    def evidence(self, stats: Stats) -> tuple[AnyArray, AnyArray]:
+        weights, covered = stats["stepping_stones"], stats["covered"]
+        xp = namespace((weights, self.offsets))
+        # The stones reach only the part of the target where the reference is not zero.
+        means, share = weights.mean(-2), covered.mean(-1)
+        # To first order the estimate is a mean of one term per chain, and chains are independent.
+        terms = (weights / means[..., None, :]).sum(-1) - covered / share[..., None]
+        error = terms.std(-1, ddof=1) / terms.shape[-1] ** 0.5
+        return (xp.asarray(self.offsets) + xp.log(means)).sum(-1) - xp.log(share), error
+
+    def problems(self, stats: Stats, num_steps: int) -> Iterator[Problem]:
+        # A few quick states can make many round trips while the rest stay trapped in one mode.
+        if (share := stats["unrenewed"].mean()) > _MOST_UNRENEWED:
+            yield Problem(
+                "stuck_ladder",
+                f"{share:.0%} of the draws come from states that had not been at the reference "
+                "for half the run, so the weights of modes and the evidence have not settled. "
+                "Raise num_warmup. If that does not help, a mode is too narrow to enter and "
+                "leave: give a reference with a peak near every mode.",
+            )
+        if (chains := np.flatnonzero(stats["unknown_mode"])).size:
+            yield Problem(
+                "late_mode",
+                f"Chains {listed(chains)} reached a high mode that warm-up had not found, so its "
+                "weight and the evidence are too low. Sample again from "
+                "jaxmc.per_chain(result.last), or raise num_warmup.",
+            )
+        if (trips := stats["round_trips"].mean() * num_steps) < _LEAST_ROUND_TRIPS_PER_CHAIN:
+            yield Problem(
+                "few_round_trips",
+                f"Each chain made {trips:.1f} round trips between reference and target, too few "
+                "to trust the weights of modes or the evidence. Raise num_draws or num_levels, "
+                "or give a reference closer to the posterior.",
+            )

@@ -1,0 +1,193 @@
+"""Drive a run from the host, in chunks short enough to show progress, save, and stop between."""
+
+import sys
+import time
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmc.checks import warmup
+from jaxmc.checks.goal import Goal
+from jaxmc.checks.problems import FATAL, Verdict
+from jaxmc.checks.states import gradient_checks
+from jaxmc.core.pytrees import take
+from jaxmc.core.variables import describe
+from jaxmc.model.findings import Check
+from jaxmc.model.starts import bad_start
+from jaxmc.run import loop
+from jaxmc.run.executor import HostExecutor
+from jaxmc.state.moments import RunningMoments
+from jaxmc.state.run import Run
+from jaxmc.storage.buffers import MemorySink
+from jaxmc.storage.store import Checkpoint
+
+_CHUNK_SECONDS = 0.4
+_FIRST_CHUNK, _CHUNK_GROWTH = 2, 16
+# A run with no warm-up is inspected at this draw too, rather than only at its end.
+_INSPECTED_AT = 8192
+
+
+class NeedsFloat64(Exception):
+    """Float32 is not enough, and the caller left the choice of precision open."""
+
+
+class Host:
+    """`run` is always a consistent state, so that it can be returned after any exception."""
+
+    def __init__(
+        self,
+        executor: HostExecutor,
+        goal: Goal,
+        sink: MemorySink | Checkpoint | None,
+        checkpoint: Checkpoint | None,
+        may_upgrade: bool,
+    ) -> None:
+        self.executor, self.settings, self.goal = executor, executor.settings, goal
+        self.sink, self.checkpoint, self.may_upgrade = sink, checkpoint, may_upgrade
+        self.run: Run | None = None
+        self.verdict: Verdict | None = None
+        self._began = time.monotonic()
+
+    def start(self) -> tuple[Run, np.ndarray]:
+        run, log_densities = loop.start(self.executor, self.goal.num_draws)
+        if error := bad_start(self.executor.program.target, run.states.position, log_densities):
+            # An index out of range may be what made the density NaN.
+            self._act_on(self.executor.check_indices(run.states.position))
+            self._upgrade_if_allowed()
+            raise error
+        self._act_on(loop.inspect(self.executor, run, is_settled=False).checks)
+        return run, log_densities
+
+    def finish(self, run: Run, progress: bool | None) -> None:
+        from tqdm import tqdm
+
+        self.run, chunk, reserved, elapsed = run, _FIRST_CHUNK, None, 0.0
+        self.executor.wait_for_program(not run.warmup.is_done)  # The bar does not time compiling.
+        is_shown = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
+        options: dict[str, Any] = {"delay": 0 if progress else 0.5, "leave": bool(progress)}
+        with tqdm(
+            unit="step", disable=not (is_shown if progress is None else progress), **options
+        ) as bar:
+            bar.n = int(run.iteration)
+            while elapsed < self.goal.seconds:
+                is_warming = not run.warmup.is_done
+                if not is_warming and run.moments.count >= run.goal:
+                    run = self._conclude(run)
+                    if (longer := self._extended(run)) is None:
+                        break
+                    # Discarded draws are overwritten, so the state that drops them goes first.
+                    run = self._commit(longer, force=True)
+                    continue
+                if self.sink and not is_warming and reserved != run.goal:
+                    self.sink.reserve(int(run.moments.count), reserved := int(run.goal))
+                self._describe(bar, run)
+                self.executor.wait_for_program(is_warming)
+                began, before = time.monotonic(), int(run.iteration)
+                run = (
+                    loop.advance(self.executor, run, chunk)
+                    if is_warming
+                    else self._draw(run, chunk)
+                )
+                now, steps = time.monotonic(), int(run.iteration) - before
+                seconds, elapsed = self._agreed(now - began, now - self._began)
+                chunk = max(
+                    int(min(steps * _CHUNK_SECONDS / seconds, _CHUNK_GROWTH * max(chunk, steps))), 1
+                )
+                run = self._commit(self._examined(run, is_warming))
+                bar.update(steps)
+            else:
+                run = self._conclude(run) if run.moments.count else run
+        self._commit(run, force=True)
+
+    def _commit(self, run: Run, force: bool = False) -> Run:
+        self.run = run
+        # A run that has reached its goal is committed once it has been inspected.
+        if self.checkpoint and (force or run.moments.count < run.goal):
+            self.checkpoint.commit(run, force)
+        return run
+
+    def _describe(self, bar: Any, run: Run) -> None:
+        state, drawing = run.warmup, (run.goal - run.moments.count) * self.settings.thin
+        warming = 0 if state.is_done else warmup.round_length(self.settings, state) - state.step
+        bar.total = int(run.iteration + warming + drawing)
+        bar.set_description("sampling" if state.is_done else "warm-up", refresh=False)
+
+    def _agreed(self, *seconds: float) -> Any:
+        """Timings that all hosts share, since they decide which programs are called."""
+        if self.executor.mesh is None or jax.process_count() == 1:
+            return seconds
+        from jax.experimental import multihost_utils
+
+        return multihost_utils.broadcast_one_to_all(np.array(seconds, np.float32))
+
+    def _draw(self, run: Run, chunk: int) -> Run:
+        first, thin, stop = int(run.moments.count), self.settings.thin, int(run.goal)
+        if self.settings.num_warmup == 0 and first < _INSPECTED_AT:
+            stop = min(stop, _INSPECTED_AT)
+        count = max(chunk // thin, 1)
+        count = min(self.sink.fitting(first, count) if self.sink else count, stop - first)
+        window = self.sink.window(first, first + count) if self.sink else None
+        run = self.executor.draw(run, count, window, thin)
+        if self.sink:
+            self.sink.accept(first, window)
+        return run
+
+    def _examined(self, run: Run, was_warming: bool) -> Run:
+        """Raise an error for whatever shows that going on would be a waste."""
+        log_densities = run.states.log_density
+        if log_densities is not None and (log_densities == np.inf).any():
+            self._upgrade_if_allowed()
+            chain = int(np.argmax(log_densities == np.inf))
+            where = describe(take(run.states.position, (..., chain)))
+            raise ValueError(
+                f"log_density is +inf where chain {chain} went ({where}). A density cannot be "
+                "infinite: look for a zero scale or a sign error, or exclude that region."
+            )
+        # A start may sit on the one point where the gradient is NaN, but the chains soon leave it.
+        self._act_on(tuple(gradient_checks(run.states)))
+        ends_round = was_warming and run.warmup.step == 0
+        if ends_round or (self.settings.num_warmup == 0 and run.moments.count == _INSPECTED_AT):
+            run = loop.inspect(self.executor, run)
+            self._act_on(run.checks, may_raise=was_warming)
+        return run
+
+    def _conclude(self, run: Run) -> Run:
+        """Inspect the finished draws. What is found now is reported, so that they are not lost."""
+        self.run = run = loop.inspect(self.executor, run)
+        self._act_on(run.checks, may_raise=False)
+        return run
+
+    def _act_on(self, checks: Any, may_raise: bool = True) -> None:
+        failed: list[Check] = [check for check in checks if check.severity > 1]
+        for kind in FATAL if may_raise else ():
+            for check in failed:
+                if check.kind == kind:
+                    raise (IndexError if kind == "bad_index" else ValueError)(check.problem.message)
+        if any(check.kind == "precision" for check in failed):
+            self._upgrade_if_allowed()
+
+    def _upgrade_if_allowed(self) -> None:
+        if self.may_upgrade and self.executor.double is not None:
+            raise NeedsFloat64
+
+    def _extended(self, run: Run) -> Run | None:
+        """The run with a further goal, or None if it has done enough."""
+        count, layout = int(run.moments.count), self.executor.layout
+        if count >= self.goal.most_draws:
+            return None
+        is_read = self.sink and Verdict.reads_draws(self.settings)
+        draws = self.sink.contents(count)[0] if self.sink and is_read else None
+        self.verdict = Verdict(run, self.settings, layout, draws)
+        if (decision := self.goal.next_length(self.verdict)) is None:
+            return None
+        length, discards = decision
+        run = replace(run, goal=np.asarray(length))
+        if not discards:
+            return run
+        retunes = self.executor.is_tuned and run.warmup.round < self.settings.max_rounds > 1
+        moments = RunningMoments.empty(layout, self.settings.num_chains)
+        return replace(
+            run, warmup=replace(run.warmup, is_done=np.asarray(not retunes)), moments=moments
+        )

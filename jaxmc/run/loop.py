@@ -1,0 +1,96 @@
+"""The state machine of a run. The host loop, `sample` under `jit` and evidence climbing share it.
+
+Each function is pure, and written for NumPy and `jax.numpy` alike.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxmc.checks import warmup
+from jaxmc.checks.probes import probe_checks
+from jaxmc.checks.states import gradient_checks, invalid_density
+from jaxmc.core.pytrees import AnyArray, PyTree, namespace
+from jaxmc.model.coordinates import free_leaves
+from jaxmc.run.executor import Executor
+from jaxmc.state.moments import RunningMoments
+from jaxmc.state.run import Run
+
+
+def start(executor: Executor, num_draws: int) -> tuple[Run, AnyArray]:
+    """The run before its first step, and the log density at each chain's start."""
+    kernel, tuning, states, log_densities = executor.begin()
+    run = Run(
+        noise=executor.setup.program.noise,
+        kernel=kernel,
+        tuning=tuning,
+        states=states,
+        iteration=np.asarray(0),
+        warmup=warmup.first_state(executor.settings, states),
+        moments=RunningMoments.empty(executor.layout, executor.settings.num_chains),
+        goal=np.asarray(num_draws),
+        checks=(),
+        identity={},
+    )
+    return run, log_densities
+
+
+def advance(executor: Executor, run: Run, most: int) -> Run:
+    """Warm up for `most` steps, or to the end of the present stage if that comes first."""
+    settings, step, xp = executor.settings, run.warmup.step, namespace(run)
+    ends = warmup.stage_ends(settings, run.warmup)
+    count = xp.where(ends > step, ends - step, most).min().clip(max=most).astype(np.int32)
+    run = executor.warm(run, count, warmup.round_length(settings, run.warmup))
+    progress = replace(run.warmup, step=step + count)
+    run = replace(run, iteration=xp.asarray(run.iteration + count), warmup=progress)
+    return executor.when((ends == step + count).any(), partial(next_phase, executor), run)
+
+
+def next_phase(executor: Executor, run: Run) -> Run:
+    """At the end of a stage: restart strays, and after the last decide whether warm-up is over."""
+    settings = executor.settings
+    stage = (warmup.stage_ends(settings, run.warmup) <= run.warmup.step).sum() - 1
+    # Chains that share nothing cannot be held back by a stray.
+    restarts_strays = executor.is_tuned or settings.group_size > 1
+    progress, states = warmup.end_stage(stage, settings, run.warmup, run.states, restarts_strays)
+    return replace(run, warmup=progress, states=states)
+
+
+def inspect(executor: Executor, run: Run, is_settled: bool = True) -> Run:
+    """The run with every check made at its chains. The probes need chains that have settled."""
+    program, positions = executor.program, run.states.position
+    checks = executor.check_indices(positions) + executor.check_kernel(positions, run.moments.count)
+    if is_settled and program.target.function is not None:
+        free, evaluators = free_leaves(run.states), (executor.probe, executor.exact)
+        with np.errstate(all="ignore"):
+            checks += probe_checks(program.target, program.discrete, positions, free, *evaluators)
+        checks += gradient_checks(run.states)
+    return replace(run, checks=tuple(checks))
+
+
+def whole_run(executor: Executor, num_draws: int) -> tuple[Run, PyTree, AnyArray]:
+    """A run from start to end with no help from the host, its draws, and whether it is valid."""
+    run, log_densities = start(executor, num_draws)
+    is_valid = jnp.isfinite(log_densities).all()
+    if executor.settings.num_warmup:
+        # The running moments are not needed yet, and would be copied at every stage.
+        warming = jax.tree.map(jnp.asarray, replace(run, moments=None))  # type: ignore[arg-type]
+        warming = lax.while_loop(
+            lambda run: is_valid & ~run.warmup.is_done,
+            partial(advance, executor, most=np.iinfo(np.int32).max),
+            warming,
+        )
+        run = replace(warming, moments=run.moments)
+    run, stored = executor.draw_all(run, num_draws, is_valid)
+    if run.states.log_density is not None:
+        is_valid = is_valid & (run.states.log_density < jnp.inf).all()
+    run = inspect(executor, run)
+    return (
+        replace(run, tuning=None, checks=(*run.checks, invalid_density(~is_valid))),
+        stored,
+        is_valid,
+    )

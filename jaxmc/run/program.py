@@ -1,0 +1,318 @@
+"""The model traced once, and the pure functions of a run. They name no kernel."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh, PartitionSpec
+
+from jaxmc.checks.indices import has_indices, index_checks
+from jaxmc.core import jaxprs
+from jaxmc.core.chain_map import CHAIN_AXIS, chains_first, map_chains, one_chain
+from jaxmc.core.fingerprints import Traced
+from jaxmc.core.pytrees import (
+    PyTree,
+    is_traced,
+    leaf_names,
+    on_host,
+    pytree,
+    rows,
+    select,
+    static,
+    take,
+)
+from jaxmc.kernels.base import ChainState, Info, Kernel, Spec, Stats, typed_position
+from jaxmc.kernels.custom import spec_of
+from jaxmc.kernels.default import default_kernel
+from jaxmc.model.data import cast, fix_integers, missing_values, text_columns
+from jaxmc.model.findings import Check
+from jaxmc.model.starts import Drawn, Start
+from jaxmc.model.target import Target
+from jaxmc.noise import Noise
+from jaxmc.run.config import DEVICE_AXIS, Model
+from jaxmc.state.layout import Layout, stored_stats
+from jaxmc.state.moments import Segment
+from jaxmc.tuning.tuner import Clock, Memory, Observation
+
+
+@pytree
+class Program:
+    """What every function of a run needs. Its structure is equal only if all traced code is.
+
+    `code` is the trace of the user's functions in the kernel, and `start_code` of those in `init`.
+    """
+
+    target: Target
+    noise: Noise
+    discrete: tuple[bool, ...] = static()
+    keep: Traced | None = static()
+    code: Traced | None = static()
+    start_code: Traced | None = static()
+    mesh: Mesh | None = static(default=None)
+
+    @property
+    def traces(self) -> list[Traced]:
+        found = (self.target.function, self.keep, self.code, self.start_code)
+        return [each for each in found if isinstance(each, Traced)]
+
+    def stream(self, name: str) -> Noise:
+        """The same noise at every use, unlike a fork."""
+        return replace(self.noise).fork(name)
+
+    def kept(self, position: PyTree) -> PyTree:
+        return position if self.keep is None else self.target.call(self.keep, position)
+
+    def map(self, fn: Callable[..., Any], *chains: PyTree) -> Any:
+        """Apply a function of one chain to all of them, each on the device that holds it."""
+        local = partial(map_chains, fn)
+        if self.mesh is None:
+            return local(*chains)
+
+        def by_chain(tree: PyTree) -> PyTree:
+            return jax.tree.map(lambda x: PartitionSpec(*[None] * (x.ndim - 1), DEVICE_AXIS), tree)
+
+        specs = {
+            "in_specs": by_chain(chains),
+            "out_specs": by_chain(jax.eval_shape(local, *chains)),
+        }
+        return jax.shard_map(local, mesh=self.mesh, check_vma=False, **specs)(*chains)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A model in the current precision. `position` has one chain's shapes and types."""
+
+    program: Program
+    kernel: Kernel
+    start: Start
+    position: PyTree
+    spec: Spec
+    num_chains: int
+
+
+def set_up(model: Model, noise: Noise, num_chains: int | None, mesh: Mesh | None = None) -> Setup:
+    """Trace the user's functions as they behave now."""
+    data = model.target.data
+    with _blaming(data):
+        try:
+            return _set_up(model, data, noise, num_chains, mesh)
+        except (TypeError, IndexError, ValueError):
+            # Whole numbers in the data are traced like the rest, unless their values are needed.
+            if jax.tree.structure(fix_integers(data)) == jax.tree.structure(data):
+                raise
+            return _set_up(model, fix_integers(data), noise, num_chains, mesh)
+
+
+def _set_up(
+    model: Model, data: PyTree, noise: Noise, num_chains: int | None, mesh: Mesh | None
+) -> Setup:
+    # Data on a device may be committed to another one than the run's.
+    target = cast(on_host(model.target.replace(data=data)))
+    example = model.start.example(target)
+    if not sum(np.size(leaf) for leaf in jax.tree.leaves(example)):
+        raise ValueError("init holds no numbers. Give a start for each variable.")
+    kernel = cast(on_host(model.kernel or default_kernel(target, example)))
+    position = typed_position(kernel, target, example)
+    position = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), position)
+    if target.function is not None:
+        target = target.replace(function=target.traced(target.function, position))
+    spec, start = spec_of(kernel, target, position, num_chains), model.start.typed(position)
+    if num_chains is None:
+        unit = spec.group_size * (mesh.size if mesh else 1)
+        num_chains = -(-spec.num_chains // unit) * unit
+        spec = spec_of(kernel, target, position, num_chains)
+
+    def user_code(target: Target, position: PyTree, kernel: Kernel, noise: Noise) -> PyTree:
+        return [call(noise) for call in spec_of(kernel, target, position, num_chains).user_code]
+
+    examples, axes = (target, position, kernel, Noise.placeholder()), [(CHAIN_AXIS, num_chains)]
+    program = Program(
+        target,
+        noise,
+        discrete=tuple(name in spec.discrete for name in leaf_names(position)),
+        keep=target.traced(model.keep, position) if model.keep else None,
+        code=Traced(user_code, *examples, axis_env=axes) if spec.user_code else None,
+        start_code=Traced(start.draw, examples[3], target) if isinstance(start, Drawn) else None,
+        mesh=mesh,
+    )
+    return Setup(program, kernel, start, position, spec, num_chains)
+
+
+@contextlib.contextmanager
+def _blaming(data: PyTree) -> Iterator[None]:
+    """Name the entries of the data that may be behind one of JAX's errors about types."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        # JAX refuses some uses of a text column itself, and then names only its class or protocol.
+        columns = text_columns(data)
+        if columns and ("TextColumn" in str(error) or "__jax_array__" in str(error)):
+            raise TypeError(f"Some data is not numeric. {' '.join(columns)}") from error
+        wants_integers = re.search("integer (or boolean )?type", str(error))
+        if wants_integers and not is_traced(data) and (missing := missing_values(data)):
+            raise TypeError(
+                f"{error}\n{'; '.join(missing)}. A missing value turns a column of integers into "
+                "floats: drop or fill it."
+            ) from error
+        raise
+
+
+def begin(
+    program: Program, kernel: Kernel, start: Start, chains: Array, *, warms_up: bool
+) -> tuple[Kernel, Memory, ChainState, Array]:
+    """The kernel with its numbers filled in, its tuner's memory, and each chain's state and log
+    density."""
+    target = program.target
+    tuner = kernel.tuner(target, start.example(target))
+    first = target.replace(progress=jnp.zeros(())) if warms_up and tuner.update else target
+
+    def one(chain: Array) -> tuple[ChainState, Array]:
+        noise = program.stream("start").on_chain(chain)
+        position, log_density = start.find(noise, target, program.discrete)
+        known = None if target.function is None else log_density
+        return kernel.enter(first, position, None, known), log_density
+
+    states, log_densities = map_chains(one, chains)
+    return *tuner.init(kernel, states), states, log_densities
+
+
+@jax.jit
+def move(
+    program: Program, kernel: Kernel, iteration: Array, chain: Array, state: ChainState
+) -> tuple[ChainState, Info]:
+    """One step of one chain. It is jitted so that finding its shapes costs no second trace."""
+    noise = program.stream("step").at(iteration).on_chain(chain)
+    return kernel.move(noise, program.target, state)
+
+
+def warm(
+    program: Program,
+    kernel: Kernel,
+    memory: Memory,
+    states: ChainState,
+    chains: Array,
+    counters: Array,
+) -> tuple[Kernel, Memory, ChainState]:
+    """Take steps, tuning after each.
+
+    `counters` holds their number, the first one's iteration and step, and the round's length.
+    """
+    count, iteration, step, length = counters
+    update = kernel.tuner(program.target, one_chain(states.position)).update
+
+    def once(index: Array, carry: tuple[Kernel, Memory, ChainState]) -> tuple[Any, ...]:
+        kernel, memory, states = carry
+        clock = Clock(step + index, length)
+        target = program.target.replace(progress=clock.fraction) if update else program.target
+        moving = partial(move, replace(program, target=target), kernel, iteration + index)
+        states, info = program.map(moving, chains, states)
+        if update:
+            seen = Observation(states, info.stats, info.feedback, clock)
+            kernel, memory = update(kernel, memory, seen)
+        return kernel, memory, states
+
+    return lax.fori_loop(jnp.zeros_like(count), count, once, (kernel, memory, states))
+
+
+def draw(
+    program: Program,
+    kernel: Kernel,
+    states: ChainState,
+    segment: Segment,
+    chains: Array,
+    counters: Array,
+    stored: PyTree,
+    *,
+    layout: Layout,
+    is_thinned: bool,
+) -> tuple[ChainState, Segment, PyTree]:
+    """Take draws with the frozen kernel, into buffers shaped (draw, ..., chain) or None.
+
+    `counters` holds their number, the first one's iteration, the steps in each, and whether the
+    segment starts afresh. They are traced so that one compilation serves chunks of any length.
+    """
+    count, iteration, thin, is_fresh = counters
+
+    def measure(states: ChainState) -> tuple[PyTree, Array]:
+        kept = program.map(program.kept, states.position) if program.keep else states.position
+        return kept, layout.rows(kept, states.log_density)
+
+    def once(states: ChainState, iteration: Array) -> tuple[ChainState, Stats, Array]:
+        states, info = program.map(partial(move, program, kernel, iteration), chains, states)
+        return states, stored_stats(info.stats, 1), rows((info.stats, jnp.zeros((0, chains.size))))
+
+    def thinned(states: ChainState, index: Array) -> tuple[ChainState, Stats, Array]:
+        def further(offset: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            states, stats, numbers = once(carry[0], iteration + index * thin + offset)
+            return states, stats, carry[2] + numbers / thin
+
+        blank = jax.tree.map(lambda x: jnp.zeros(chains.size, x.dtype), layout.per_draw.tree[1])
+        start = (states, blank, jnp.zeros_like(segment.stats))
+        return lax.fori_loop(jnp.zeros_like(thin), thin, further, start)
+
+    def record(index: Array, carry: tuple[ChainState, Segment, PyTree]) -> tuple[Any, ...]:
+        states, segment, stored = carry
+        states, stats, numbers = (
+            thinned(states, index) if is_thinned else once(states, iteration + index)
+        )
+        kept, values = measure(states)
+        if stored is not None:
+            stored = jax.tree.map(partial(_put, index), stored, (kept, stats))
+        return states, segment.add(values, numbers), stored
+
+    origin = jnp.nan_to_num(measure(states)[1], posinf=0, neginf=0)
+    fresh = replace(jax.tree.map(jnp.zeros_like, segment), origin=origin)
+    start = (states, select(is_fresh, fresh, segment), stored)
+    return lax.fori_loop(jnp.zeros_like(count), count, record, start)
+
+
+def _put(index: Array, buffer: Array, value: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(buffer, value, index, 0, allow_negative_indices=False)
+
+
+def check_kernel(
+    program: Program, kernel: Kernel, positions: PyTree, num_draws: Array
+) -> list[Check]:
+    """Each of the kernel's checks, as the chain that fails it worst sees it."""
+    count = jax.tree.leaves(positions)[0].shape[-1]
+
+    def one(chain: Array, position: PyTree) -> list[Check]:
+        noise = program.stream("check").at(num_draws).on_chain(chain)
+        checks = kernel.spec(program.target, position, count).checks
+        return [found for check in checks if (found := check(noise.fork("one"), num_draws))]
+
+    found = map_chains(one, jnp.arange(count, dtype=jnp.uint32), positions)
+    return [take(check, check.severity.argmax()) for check in found]
+
+
+def uses_indices(program: Program) -> bool:
+    return any(has_indices(each.jaxpr) for each in program.traces if each is not program.start_code)
+
+
+def check_indices(program: Program, kernel: Kernel, positions: PyTree) -> list[Check]:
+    """Watch the user's functions at one chain after another, so that branches stay branches."""
+    target = program.target
+    paths = [path for path, _ in jax.tree.leaves_with_path(target.data)]
+    names = [f"data{jax.tree_util.keystr(path)}" for path in paths]
+
+    def one(position: PyTree) -> list[Check]:
+        def functions(data: PyTree, position: PyTree) -> PyTree:
+            seen = target.replace(data=data)
+            values = [seen.call(fn, position) for fn in (target.function, program.keep) if fn]
+            if program.code and not jaxprs.bare(program.code.jaxpr).effects:
+                values.append(program.code(seen, position, kernel, program.stream("indices")))
+            return values
+
+        args = (target.data, position)
+        labels = names + [""] * len(jax.tree.leaves(position))
+        return index_checks(jaxprs.trace(functions, *args), jax.tree.leaves(args), labels)
+
+    found = lax.map(one, chains_first(positions))
+    return [take(check, check.severity.argmax()) for check in found]
