@@ -63,7 +63,7 @@ def lotka_volterra(seen, throw):
 def test_lotka_volterra_agrees_with_numpyro(key):
     truth = jax.jit(log_populations)(jnp.array([0.1, -0.2, -0.1, 0.2]))
     seen = np.random.default_rng(0).normal(truth, NOISE)
-    result = jaxmc.sample(key, **jaxmc.from_numpyro(lotka_volterra, seen, throw=False))
+    result = jaxmc.sample(key, **jaxmc.from_numpyro(lotka_volterra, seen, throw=True))
     assert not result.problems
 
     # Early in its warm-up NUTS visits rates at which the solver runs out of steps.

@@ -1,8 +1,11 @@
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.scipy import stats
+from scipy import special
 
 import jaxmc
 from jaxmc.tuning.metric import LowRank, from_covariance
@@ -196,3 +199,22 @@ def test_chains_do_not_stick_in_a_curved_tail():
     keys = jax.random.split(jax.random.key(0), 900)
     sds = [jaxmc.sample(key, banana, {"x": 0, "y": 0}, num_draws=400).std["y"] for key in keys]
     assert np.mean((np.array(sds) / 3 - 1) ** 2) ** 0.5 < 0.031
+
+
+def test_a_mild_funnel_that_hardly_diverges_is_reported(key):
+    """Its effects are logistic, so no reparameterisation applies. The neck holds about 1%."""
+    successes = np.random.default_rng(12).binomial(40, special.expit(np.linspace(-1.8, -0.2, 20)))
+
+    def log_density(p):
+        effects = stats.logistic.logpdf(p["a"], p["mean"], 0.55 * p["sd"]).sum()
+        prior = stats.norm.logpdf(p["mean"], 0, 2) + stats.norm.logpdf(p["sd"]) + effects
+        return prior + (successes * p["a"] - 40 * jax.nn.softplus(p["a"])).sum()
+
+    init, constraints = {"mean": 0.0, "sd": 1.0, "a": np.zeros(20)}, {"sd": jaxmc.positive}
+    with warnings.catch_warnings(action="ignore"):
+        results = [
+            jaxmc.sample(each, log_density, init, constraints=constraints, num_draws=500)
+            for each in jax.random.split(key, 8)
+        ]
+    print([(np.log(r.draws["sd"]).std(), r.stats["diverging"].mean(), kinds(r)) for r in results])
+    assert sum("sticky_chains" in kinds(result) for result in results) >= 4

@@ -11,6 +11,7 @@ from scipy import special, stats
 
 import jaxmc
 from jaxmc.interop.numpyro_model import from_numpyro
+from tests.exact import assert_moments
 
 numpyro = pytest.importorskip("numpyro")
 dist = numpyro.distributions
@@ -218,12 +219,9 @@ def test_entries_that_obs_mask_leaves_unused_are_standard_normal(model, family):
 @pytest.mark.slow
 def test_obs_mask_gives_the_exact_posterior(key):
     arguments = from_numpyro(imputing, dist.LogNormal, np.exp([1.0, np.nan, 2.0]))
-    # The observed entries of the deterministic site are constant, and not what is checked here.
-    keep = lambda p, data: (p["mu"], jnp.log(arguments["keep"](p, data)["y"][1]))  # noqa: E731
-    result = jaxmc.sample(key, **arguments | {"keep": keep})
-    assert not result.problems
-    np.testing.assert_allclose(result.mean, 1, atol=0.05)
-    np.testing.assert_allclose(result.std, np.sqrt([1 / 3, 4 / 3]), rtol=0.04)
+    result = jaxmc.sample(key, **arguments)
+    assert_moments(result.draws["mu"], 1, np.sqrt(1 / 3))
+    assert_moments(np.log(result.draws["y"][..., 1]), 1, np.sqrt(4 / 3))
 
 
 def above_the_data():

@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Literal
 
 from jaxmc.core import jaxprs
-from jaxmc.core.jaxprs import Jaxpr, Path
+from jaxmc.core.jaxprs import Jaxpr, JaxprEqn, Path
 from jaxmc.core.pytrees import PyTree, default_float, is_key
 from jaxmc.model.findings import Check
 
@@ -56,7 +56,8 @@ def _axes(eqn: JaxprEqn) -> Iterator[_Axis]:
         numbers = params["dimension_numbers"]
         axes = numbers.start_index_map if name == "gather" else numbers.scatter_dims_to_operand_dims
         for column, axis in enumerate(axes):
-            yield _Axis(shape[axis], lambda args, at=column: args[1][..., at])  # type: ignore[misc]
+            if name != "gather" or params["slice_sizes"][axis] == 1:
+                yield _Axis(shape[axis], lambda args, at=column: args[1][..., at])  # type: ignore[misc]
 
 
 def _is_deliberate(gather: JaxprEqn) -> bool:
@@ -64,6 +65,9 @@ def _is_deliberate(gather: JaxprEqn) -> bool:
     fill = gather.params["fill_value"]
     has_own_fill = fill is not None and fill == fill and abs(fill) < np.iinfo(np.int16).max
     mode = gather.params["mode"]
+    # `vmap` turns x[i] into a clipped gather too, but one that keeps all of its axes.
+    if mode == lax.GatherScatterMode.CLIP:
+        return bool(gather.params["dimension_numbers"].collapsed_slice_dims)
     return mode != _UNCHECKED and (mode != _DROPS or has_own_fill)
 
 
@@ -137,7 +141,7 @@ def _check(use: _Use, low: Array, high: Array, matters: Array) -> Check:
     message = (
         f"{source} gives the index {{size:.0f}} into an axis of size {use.size}"
         f"{f' ({use.line})' * bool(use.line)}. Indices start at 0, so subtract 1 from codes that "
-        'start at 1. If the excess is padding, say so with x.at[index].get(mode="clip").'
+        "start at 1. If the excess is meant, say so with jnp.clip(index, 0, size - 1)."
     )
     # JAX has already added the size to a negative index.
     return Check(2.0 * is_fault, jnp.where(low < 0, low - use.size, high), message, "bad_index")

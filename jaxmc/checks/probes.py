@@ -54,8 +54,8 @@ class Heights(NamedTuple):
 
 #: `probe` of each of several `(positions, reach)`, for the run's target.
 Probe = Callable[[list[tuple[PyTree, float]]], list[Heights]]
-#: `evaluate` in float64 of each of several `(positions, points)`; None if that cannot be done.
-Exact = Callable[[list[tuple[PyTree, AnyArray]]], list[Heights]] | None
+#: For several positions and their heights, `in_coordinates` as float64 finds it; None if it cannot.
+Exact = Callable[[list[PyTree], list[Heights]], list[AnyArray]] | None
 
 
 def probe(target: Target, held: tuple[bool, ...], positions: PyTree, reach: Array) -> Heights:
@@ -89,9 +89,7 @@ def probe_checks(
     at_bounds, at_ends = chains.moved_to_bounds(free), chains.moved_to_ends()
     heights = probe(further + [(x, 1.0) for x in at_bounds.places + at_ends.places])
     coarse, moved = heights[: len(reaches)], heights[len(reaches) :]
-    fine = (
-        exact([(x, h.points) for (x, _), h in zip(further, coarse, strict=True)]) if exact else []
-    )
+    fine = exact([places for places, _ in further], coarse) if exact else []
     return [
         *_widths(positions, held),
         *(_mass_at_bounds(at_bounds.chosen, coarse[0], moved[0]) if at_bounds.places else ()),
@@ -120,8 +118,8 @@ class _Probed:
 
     def _positions(self, leaves: list[AnyArray]) -> PyTree:
         pairs = zip(leaves, self.leaves, strict=True)
-        return self.structure.unflatten(
-            self.xp.moveaxis(x, 0, -1).astype(y.dtype) for x, y in pairs
+        return jax.tree.unflatten(
+            self.structure, (self.xp.moveaxis(x, 0, -1).astype(y.dtype) for x, y in pairs)
         )
 
     def further(self, reach: float) -> PyTree:
@@ -208,13 +206,13 @@ def rounding_check(noise: AnyArray, dtype: np.dtype) -> Check:
     return Check(noise / _MOST_NOISE, noise, message, "precision")
 
 
-def _rounding(coarse: list[Heights], fine: list[Heights]) -> Iterator[Check]:
+def _rounding(coarse: list[Heights], fine: list[AnyArray]) -> Iterator[Check]:
     """Compare with float64, where the chains are and further out."""
     xp, dtype = namespace(coarse), coarse[0].log_density.dtype
     # Merely storing a log density of this size adds this much noise.
     noise = xp.median(abs(coarse[0].log_density)) * np.finfo(dtype).eps / 4
     if fine:
-        single, double = (xp.stack([x.in_coordinates for x in each]) for each in (coarse, fine))
+        single, double = xp.stack([x.in_coordinates for x in coarse]), xp.stack(fine)
         # By quartiles, so that a stray chain or a jump in the density does not count as noise.
         errors = xp.sort(xp.nan_to_num(double[0] - single[0], posinf=0, neginf=0))
         noise = xp.maximum(noise, (errors[3 * len(errors) // 4] - errors[len(errors) // 4]) / 1.35)

@@ -18,6 +18,8 @@ from jaxmc.state.run import Run, Settings
 
 LEAST_ESS = 400
 _MOST_DIVERGENT = 1e-3
+# One step in a default run. Below this acceptance, runs of rejections are no surprise.
+_MOST_STUCK, _HEALTHY_ACCEPTANCE = 1e-5, 0.7
 _MOST_NAN = 0.05
 _LEAST_STEPS_TO_FREEZE = 100
 # With fewer chains, their means say too little, and the draws themselves are cheap to analyse.
@@ -138,16 +140,20 @@ class Verdict:
 
     def _sticky(self, num_steps: int) -> Iterator[Problem]:
         """What a divergence is to HMC: a sign of a narrow region that the steps do not fit."""
+        stuck = dict(self._stats("stuck"))
         for block, acceptance in self._stats("acceptance"):
             usual = np.median(acceptance)
             # Half is always too little; so is 70%, if four robust sd below the other chains.
             least = np.clip(usual - 6 * np.median(abs(acceptance - usual)), usual / 2, usual * 0.7)
-            if usual * num_steps > 200 and (sticky := np.flatnonzero(acceptance < least)).size:
+            rate = stuck.get(block, np.zeros(1))
+            was_stuck = (rate > 0) & (rate.mean() > _MOST_STUCK) & (usual > _HEALTHY_ACCEPTANCE)
+            sticky = np.flatnonzero((acceptance < least) | was_stuck)
+            if usual * num_steps > 200 and sticky.size:
                 yield Problem(
                     "sticky_chains",
-                    f"Chains {listed(sticky)} accepted far less often than the rest"
-                    f"{block}, so part of the posterior is too narrow for the steps and is "
-                    f"sampled badly.{self._sharpest(-acceptance)} Write hierarchical parts "
+                    f"Chains {listed(sticky)} were rejected far more often or longer than the "
+                    f"rest{block}, so part of the posterior is too narrow for the steps and "
+                    f"is sampled badly.{self._sharpest(-acceptance)} Write hierarchical parts "
                     "non-centred, or use jaxmc.hmc().",
                 )
 

@@ -16,7 +16,7 @@ from jax.extend.core import Literal
 
 from jaxmc.core import jaxprs
 from jaxmc.core.jaxprs import Jaxpr
-from jaxmc.core.pytrees import Opaque, PyTree, is_key, is_traced
+from jaxmc.core.pytrees import Opaque, PyTree, is_key, is_traced, same_structure
 
 # Parameters that hold a rule for a derivative or a map. The value never depends on them.
 _RULES = re.compile(r"_fun$|_thunk$|^(bwd|out_trees|policy|rule)$")
@@ -60,7 +60,7 @@ def _digest(jaxpr: Jaxpr, objects: list[Opaque]) -> str:
 
     def name(atom: Any) -> Any:
         if isinstance(atom, Literal):
-            return np.asarray(atom.val).tobytes(), atom.aval.dtype
+            return np.asarray(atom.val).tobytes(), str(atom.aval)
         return numbers.setdefault(id(atom), len(numbers))
 
     def parameter(value: Any) -> Any:
@@ -100,12 +100,7 @@ def _hides_code(jaxpr: Jaxpr) -> bool:
 
 def _spelled_out(jaxpr: Jaxpr) -> Jaxpr:
     """The plain operations of the value, and of its derivative if it has one."""
-    inner, num_constants = jaxprs.bare(jaxpr), len(jaxprs.constants(jaxpr))
-    shapes = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in inner.constvars]
-    shapes += [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in inner.invars]
-
-    def value(*args: Any) -> list[Any]:
-        return jax.core.eval_jaxpr(inner, args[:num_constants], *args[num_constants:])
+    value, shapes = jaxprs.as_function(jaxpr)
 
     def backward(*args: Any) -> Any:
         outputs, pull_back = jax.vjp(value, *args)
@@ -165,5 +160,5 @@ class Traced:
         return self is other or (
             isinstance(other, Traced)
             and self.fingerprint == other.fingerprint
-            and jax.tree.structure(self.shapes) == jax.tree.structure(other.shapes)
+            and same_structure(self.shapes, other.shapes)
         )

@@ -2,18 +2,19 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Literal
 
 from jaxmc.core.pytrees import PyTree, is_float
 
 #: A jaxpr, with its constants if it has any. The class differs between JAX versions.
 Jaxpr = Any
+JaxprEqn = Any
 #: The calls that lead to an equation, and last that equation, each by its `id`.
 Path = tuple[int, ...]
 
@@ -83,6 +84,14 @@ def own_constants(jaxpr: Jaxpr) -> list[Any]:
     return [np.array(x) if isinstance(x, np.ndarray) else x for x in constants(jaxpr)]
 
 
+def as_function(jaxpr: Jaxpr) -> tuple[Callable[..., list[Any]], list[jax.ShapeDtypeStruct]]:
+    """The jaxpr as a function of its constants and then its inputs, and their shapes."""
+    inner, count = bare(jaxpr), len(constants(jaxpr))
+    inputs = (*inner.constvars, *inner.invars)
+    shapes = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in inputs]
+    return lambda *args: jax.core.eval_jaxpr(inner, args[:count], *args[count:]), shapes
+
+
 def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
     """The outputs of one equation."""
     with eqn.ctx.manager:
@@ -119,7 +128,7 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
 def replay_watching(
     jaxpr: Jaxpr,
     args: Sequence[Any],
-    watchers: dict[Path, Callable[[list[Any], Array], tuple[list[Any], Array]]],
+    watchers: Mapping[Path, Callable[[list[Any], Array], tuple[list[Any], Array]]],
     record: Array,
 ) -> tuple[list[Any], Array]:
     """Evaluate a jaxpr with some equations replaced by watchers, which also update a record.

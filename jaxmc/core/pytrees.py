@@ -89,6 +89,10 @@ def instances(tree: PyTree, cls: type[T]) -> list[T]:
     return [node for node in nodes if isinstance(node, cls)]
 
 
+def same_structure(one: PyTree, other: PyTree) -> bool:
+    return len({jax.tree.structure(one), jax.tree.structure(other)}) == 1
+
+
 def shapes_of(tree: T) -> T:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
 

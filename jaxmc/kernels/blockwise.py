@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxmc.core.pytrees import PyTree, default_float, is_float, leaf_names
+from jaxmc.core.pytrees import PyTree, default_float, is_float, leaf_names, same_structure
 from jaxmc.core.variables import quoted
 from jaxmc.dist import Distribution
 from jaxmc.model.data import as_arrays
@@ -59,6 +59,11 @@ def has_density(distribution: Any) -> bool:
     return all(hasattr(member, "log_prob") for member in members)
 
 
+def is_elementwise(distribution: Any) -> bool:
+    members = jax.tree.leaves(distribution, is_leaf=_is_distribution)
+    return all(getattr(member, "event_shape", ()) == () for member in members)
+
+
 def _names(target: Target, position: PyTree) -> tuple[str, ...]:
     """The block's variables in order. Outside a sweep only a lone variable has an order."""
     is_lone = isinstance(position, dict) and len(position) == 1
@@ -79,7 +84,7 @@ def as_block(value: Any, target: Target, position: PyTree) -> PyTree:
         parts = ravel_pytree([position[name] for name in names])[1](value.astype(default_float()))
         value = dict(zip(names, parts, strict=True))
     value = jax.tree.map(jnp.asarray, as_arrays(value, "value"))
-    if len({jax.tree.structure(tree) for tree in (value, position)}) > 1:
+    if not same_structure(value, position):
         raise ValueError(
             f"The new value for {target.label} holds {quoted(leaf_names(value))}, but the block "
             f"is {quoted(leaf_names(position))}. Return exactly the block's variables."

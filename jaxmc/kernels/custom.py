@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmc.core.jaxprs import equations, reached_outputs, repeats_in_loop, trace
-from jaxmc.core.pytrees import Opaque, PyTree, leaf_names, pytree, static
+from jaxmc.core.pytrees import Opaque, PyTree, leaf_names, pytree, same_structure, static
 from jaxmc.core.variables import quoted, variables
 from jaxmc.kernels.base import (
     ChainState,
@@ -23,7 +23,7 @@ from jaxmc.kernels.base import (
 )
 from jaxmc.model.constraints import Integers
 from jaxmc.model.target import Target
-from jaxmc.noise import Noise, threefry
+from jaxmc.noise import Noise
 from jaxmc.tuning.tuner import Clock, Observation, Tuner
 
 _RETIRED_HOOKS = "prepare tune warming plan user_code check discrete_types finite_values evidence"
@@ -84,7 +84,7 @@ def _exercise(kernel: Kernel, target: Target, position: PyTree, noise: Noise) ->
     kernel, memory = tuner.init(kernel, as_chains(state))
     kernel = jax.tree.map(jnp.asarray, kernel)
     move = trace(lambda kernel: kernel.move(noise, target, state)[0], kernel)
-    if any(repeats_in_loop(eqn, threefry.__name__) for _, eqn in equations(move)):
+    if any(repeats_in_loop(eqn, "threefry") for _, eqn in equations(move)):
         raise ValueError(
             f"{name}.move draws the same random numbers in every pass of a loop. Inside the loop, "
             "draw from noise.at(index)."
@@ -93,10 +93,10 @@ def _exercise(kernel: Kernel, target: Target, position: PyTree, noise: Noise) ->
     if tuner.update is None:
         return moved, info
     clock = Clock(jnp.int32(0), jnp.int32(1))
-    seen = Observation(*as_chains((moved, info.stats, info.feedback)), clock)
+    seen = Observation(as_chains(moved), as_chains(info.stats), as_chains(info.feedback), clock)
     tuned, memory = tuner.update(kernel, memory, seen)
     leaves = jax.tree.leaves(kernel)
-    if jax.tree.structure(tuned) != jax.tree.structure(kernel):
+    if not same_structure(tuned, kernel):
         raise TypeError(f"The tuner of {name} may change only its numbers, not a static() field.")
     fields = [leaf_name.partition(".")[0] for leaf_name in leaf_names(kernel)]
     changes = zip(fields, leaves, jax.tree.leaves(tuned), strict=True)

@@ -33,6 +33,9 @@ from jaxmc.tuning.tuner import Tuner, chain
 
 # The energy error beyond which a trajectory has diverged, as in Stan.
 _DIVERGENT_ENERGY = 1000.0
+# Where steps fit the posterior, runs of poor trajectories are at most four or five long. At the
+# mouth of a funnel whose neck is missed they are ten to seventy, even with no divergence.
+_POOR_ACCEPTANCE, _STUCK_AFTER = 0.25, 12
 # One learned step in this many is shrunk by a random factor, which frees a chain from a sharp
 # corner where the shared step size always fails.
 _SHRINK_ONE_IN = 16
@@ -103,9 +106,11 @@ def mala(
 
 @pytree
 class HmcState(Point):
-    """`pace` scales this chain's steps while it searches for the posterior."""
+    """`pace` scales this chain's steps while it searches for the posterior, and `misses`
+    counts the poor trajectories that it has just had in a row."""
 
     pace: Array
+    misses: Array
 
 
 @pytree(stored_as="hmc")
@@ -132,7 +137,9 @@ class Hmc(Kernel):
         space = Coordinates(target, position)
         point = space.enter(position, previous, log_density, with_gradient=not skips)
         point = replace(point, gradient=jnp.zeros_like(point.coordinates)) if skips else point
-        return HmcState(**vars(point), pace=jnp.ones(()) if previous is None else previous.pace)
+        if previous is None:
+            return HmcState(**vars(point), pace=jnp.ones(()), misses=jnp.zeros(()))
+        return replace(previous, **vars(point))
 
     def move(self, noise: Noise, target: Target, state: HmcState) -> tuple[HmcState, Info]:
         space = Coordinates(target, state.position)
@@ -140,7 +147,7 @@ class Hmc(Kernel):
         assert self.metric is not None
         search = NoSearch(state.pace)
         if self.learns and target.progress is not None:
-            search = Search(state.pace, state, self.metric, target.progress)
+            search = Search(state.pace, state, self.metric, self.step_size, target.progress)
         accept_draw, shrink_draw = noise.uniform((2,))
         step_size, num_steps = self._steps(noise.shared(), shrink_draw, search)
 
@@ -152,24 +159,29 @@ class Hmc(Kernel):
         gain = end.log_ratio(state)
         log_ratio, pace = search.judge(gain, gain - (end_kinetic - kinetic))
         accepted = jnp.log(accept_draw) < log_ratio
-        moved = select(accepted, HmcState(**vars(end), pace=pace), replace(state, pace=pace))
+        moved = select(accepted, replace(state, **vars(end)), state)
 
         # Leaving the support at an ordinary speed is no failure of the integrator.
         hit_wall = ~(end.log_density > -jnp.inf) & (end_kinetic - kinetic < _DIVERGENT_ENERGY)
+        acceptance = acceptance_probability(log_ratio)
+        misses = jnp.where(acceptance < _POOR_ACCEPTANCE, state.misses + ~hit_wall, 0)
         potential = -moved.log_density - moved.log_jacobian
         stats = {
-            "acceptance": acceptance_probability(log_ratio),
+            "acceptance": acceptance,
             "nan_proposal": hit_wall & jnp.isnan(end.log_density),
             "diverging": ~(log_ratio > -_DIVERGENT_ENERGY) & ~hit_wall,
+            "stuck": (misses >= _STUCK_AFTER) & (self.max_steps > 1),
             "energy": jnp.where(accepted, end_kinetic, kinetic) + potential,
             "num_gradients": jnp.int32(num_steps),
         }
         ends = (state.coordinates, end.coordinates, end_momentum)
-        return moved, Info(stats, Trajectory(*ends, step_size * num_steps, hit_wall, state.pace))
+        trajectory = Trajectory(*ends, step_size * num_steps, hit_wall, state.pace)
+        return replace(moved, pace=pace, misses=misses), Info(stats, trajectory)
 
     def _steps(self, shared: Noise, shrink_draw: Array, search: NoSearch) -> tuple[Array, Any]:
         """This chain's step size, and the number of steps that all chains take."""
-        step_size, num_steps, is_learned = self.step_size, 1, "step_size" in self.learns
+        step_size, is_learned = self.step_size, "step_size" in self.learns
+        num_steps: Array | int = 1
         if self.max_steps > 1:
             jitter, refine_draw = shared.uniform((2,))
             duration = self.trajectory_length * (0.5 + jitter)

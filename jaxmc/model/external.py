@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmc.core.pytrees import Opaque, PyTree, default_float, shapes_of, take
+from jaxmc.core.pytrees import Opaque, PyTree, default_float, take
 
 
 def external(fn: Callable[..., Any], *, vectorized: bool = False) -> Callable[..., Array]:
@@ -36,7 +36,7 @@ def external(fn: Callable[..., Any], *, vectorized: bool = False) -> Callable[..
             vectorized,
             (position_structure, data_structure),
             tuple(None if isinstance(leaf, Array) else Opaque(leaf) for leaf in leaves),
-            tuple(shapes_of(arrays)),
+            tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays),
             default_float(),
         )
         words = jax.ShapeDtypeStruct((call.dtype.itemsize // 4,), np.uint32)

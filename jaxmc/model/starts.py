@@ -28,6 +28,9 @@ from jaxmc.noise import Noise
 SUPERCHAIN = 4
 _ATTEMPTS = 100
 
+#: For each leaf, whether it is discrete and so keeps its value.
+Held = tuple[bool, ...]
+
 
 def per_chain(positions: PyTree) -> "PerChain":
     """Exact starts: a position whose leaves are led by a chain axis, which sets the chain count."""
@@ -61,10 +64,11 @@ class Start:
         """The start with the types of `like`."""
         raise NotImplementedError
 
-    def find(
-        self, noise: Noise, target: Target, discrete: tuple[bool, ...]
-    ) -> tuple[PyTree, Array]:
-        """One chain's start and its log density, which is not finite if no valid one was found."""
+    def find(self, noise: Noise, target: Target, held: Held, reach: Array) -> tuple[PyTree, Array]:
+        """One chain's start and its log density, which is not finite if no valid one was found.
+
+        `reach` scales any scattering.
+        """
         raise NotImplementedError
 
 
@@ -92,9 +96,7 @@ class PerChain(Start):
     def typed(self, like: PyTree) -> "PerChain":
         return PerChain(_astype(self.positions, like))
 
-    def find(
-        self, noise: Noise, target: Target, discrete: tuple[bool, ...]
-    ) -> tuple[PyTree, Array]:
+    def find(self, noise: Noise, target: Target, held: Held, reach: Array) -> tuple[PyTree, Array]:
         position = take(jax.tree.map(jnp.asarray, self.positions), noise.chain)
         return position, _log_density(target, position)
 
@@ -114,9 +116,7 @@ class Drawn(Start):
     def typed(self, like: PyTree) -> "Drawn":
         return Drawn(self.fn, like)
 
-    def find(
-        self, noise: Noise, target: Target, discrete: tuple[bool, ...]
-    ) -> tuple[PyTree, Array]:
+    def find(self, noise: Noise, target: Target, held: Held, reach: Array) -> tuple[PyTree, Array]:
         def redraw(carry: tuple[Array, PyTree, Array]) -> tuple[Array, PyTree, Array]:
             position = _astype(self.draw(noise.at(carry[0]), target), self.like)
             return carry[0] + 1, position, _log_density(target, position)
@@ -140,10 +140,8 @@ class Around(Start):
     def typed(self, like: PyTree) -> "Around":
         return Around(_astype(self.position, like))
 
-    def find(
-        self, noise: Noise, target: Target, discrete: tuple[bool, ...]
-    ) -> tuple[PyTree, Array]:
-        space = Coordinates(target, self.position, discrete)
+    def find(self, noise: Noise, target: Target, held: Held, reach: Array) -> tuple[PyTree, Array]:
+        space = Coordinates(target, self.position, held)
         centre = space.unconstrain(self.position)
         # A start on the edge of its constraint, such as a scale of zero, moves to the middle.
         centre = jnp.where(jnp.isinf(centre) & all_finite(self.position), 0, centre)
@@ -159,7 +157,9 @@ class Around(Start):
             common, own = jax.vmap(draw)(chains, jnp.arange(2))
             # Attempt 0 is the centre. If that is invalid it may be an undeclared edge, so look
             # just beside it; looking further would hide a mistake.
-            radius = jnp.where(at_centre > -jnp.inf, 0.5 ** (index - 1.0), 1e-3) * (index > 0)
+            radius = jnp.where(at_centre > -jnp.inf, reach * 0.5 ** (index - 1.0), 1e-3) * (
+                index > 0
+            )
             coordinates = centre + radius * jnp.maximum(0.1 * abs(centre), 1) * (common + 0.1 * own)
             position = space.constrain(coordinates)[0]
             log_density = target(position)

@@ -17,7 +17,7 @@ from jaxmc.core.variables import describe
 from jaxmc.model.findings import Check
 from jaxmc.model.starts import bad_start
 from jaxmc.run import loop
-from jaxmc.run.executor import HostExecutor
+from jaxmc.run.compiled import HostExecutor
 from jaxmc.state.moments import RunningMoments
 from jaxmc.state.run import Run
 from jaxmc.storage.buffers import MemorySink

@@ -12,7 +12,6 @@ import numpy as np
 from jax import lax
 
 from jaxmc.checks import warmup
-from jaxmc.checks.probes import probe_checks
 from jaxmc.checks.states import gradient_checks, invalid_density
 from jaxmc.core.pytrees import AnyArray, PyTree, namespace
 from jaxmc.model.coordinates import free_leaves
@@ -65,9 +64,7 @@ def inspect(executor: Executor, run: Run, is_settled: bool = True) -> Run:
     program, positions = executor.program, run.states.position
     checks = executor.check_indices(positions) + executor.check_kernel(positions, run.moments.count)
     if is_settled and program.target.function is not None:
-        free, evaluators = free_leaves(run.states), (executor.probe, executor.exact)
-        with np.errstate(all="ignore"):
-            checks += probe_checks(program.target, program.discrete, positions, free, *evaluators)
+        checks += executor.probe_checks(positions, free_leaves(run.states))
         checks += gradient_checks(run.states)
     return replace(run, checks=tuple(checks))
 

@@ -13,9 +13,10 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
+from jaxmc.checks import probes
 from jaxmc.checks.indices import has_indices, index_checks
 from jaxmc.core import jaxprs
-from jaxmc.core.chain_map import CHAIN_AXIS, chains_first, map_chains, one_chain
+from jaxmc.core.chain_map import CHAIN_AXIS, chains_first, map_chains
 from jaxmc.core.fingerprints import Traced
 from jaxmc.core.pytrees import (
     PyTree,
@@ -24,6 +25,7 @@ from jaxmc.core.pytrees import (
     on_host,
     pytree,
     rows,
+    same_structure,
     select,
     static,
     take,
@@ -105,7 +107,7 @@ def set_up(model: Model, noise: Noise, num_chains: int | None, mesh: Mesh | None
             return _set_up(model, data, noise, num_chains, mesh)
         except (TypeError, IndexError, ValueError):
             # Whole numbers in the data are traced like the rest, unless their values are needed.
-            if jax.tree.structure(fix_integers(data)) == jax.tree.structure(data):
+            if same_structure(fix_integers(data), data):
                 raise
             return _set_up(model, fix_integers(data), noise, num_chains, mesh)
 
@@ -165,7 +167,7 @@ def _blaming(data: PyTree) -> Iterator[None]:
 
 
 def begin(
-    program: Program, kernel: Kernel, start: Start, chains: Array, *, warms_up: bool
+    program: Program, kernel: Kernel, start: Start, chains: Array, reach: Array, *, warms_up: bool
 ) -> tuple[Kernel, Memory, ChainState, Array]:
     """The kernel with its numbers filled in, its tuner's memory, and each chain's state and log
     density."""
@@ -175,7 +177,7 @@ def begin(
 
     def one(chain: Array) -> tuple[ChainState, Array]:
         noise = program.stream("start").on_chain(chain)
-        position, log_density = start.find(noise, target, program.discrete)
+        position, log_density = start.find(noise, target, program.discrete, reach)
         known = None if target.function is None else log_density
         return kernel.enter(first, position, None, known), log_density
 
@@ -205,7 +207,7 @@ def warm(
     `counters` holds their number, the first one's iteration and step, and the round's length.
     """
     count, iteration, step, length = counters
-    update = kernel.tuner(program.target, one_chain(states.position)).update
+    update = kernel.tuner(program.target, take(states.position, (..., 0))).update
 
     def once(index: Array, carry: tuple[Kernel, Memory, ChainState]) -> tuple[Any, ...]:
         kernel, memory, states = carry
@@ -316,3 +318,15 @@ def check_indices(program: Program, kernel: Kernel, positions: PyTree) -> list[C
 
     found = lax.map(one, chains_first(positions))
     return [take(check, check.severity.argmax()) for check in found]
+
+
+def probe(program: Program, positions: PyTree, reach: Array) -> probes.Heights:
+    return probes.probe(program.target, program.discrete, positions, reach)
+
+
+def evaluate(program: Program, positions: PyTree, points: Array) -> probes.Heights:
+    return probes.evaluate(program.target, program.discrete, positions, points)
+
+
+def log_densities(program: Program, positions: PyTree) -> Array:
+    return map_chains(program.target, positions)

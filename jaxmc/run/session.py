@@ -12,10 +12,10 @@ from jaxmc.core.jaxprs import calls_back
 from jaxmc.core.pytrees import PyTree, on_host, precision
 from jaxmc.model.data import overflows
 from jaxmc.noise import Noise
+from jaxmc.run.compiled import HostExecutor
 from jaxmc.run.config import Model, Request
-from jaxmc.run.executor import HostExecutor, log_densities
 from jaxmc.run.host import Host, NeedsFloat64
-from jaxmc.run.program import Setup, set_up
+from jaxmc.run.program import Setup, log_densities, set_up
 from jaxmc.run.result import Result
 from jaxmc.state.run import Run
 from jaxmc.storage import identity
@@ -23,6 +23,10 @@ from jaxmc.storage.buffers import MemorySink, as_returned, require_fits
 from jaxmc.storage.schema import Saved
 from jaxmc.storage.store import Checkpoint
 
+_SOLVER_ADVICE = (
+    "A chain went where the ODE is hard to solve. Pass throw=False to diffeqsolve, so that such a "
+    "place is rejected, or start nearer the posterior."
+)
 _interrupted: list[Result] = []
 
 
@@ -63,6 +67,8 @@ class Session:
                     with contextlib.suppress(OSError):  # The error itself says why not.
                         _interrupted.append(self._result())
                         error.add_note("The draws so far are in jaxmc.interrupted().")
+                if "maximum number of solver steps" in str(error):
+                    error.add_note(_SOLVER_ADVICE)
                 error.result = interrupted()  # type: ignore[union-attr]
                 raise
             return self._result()

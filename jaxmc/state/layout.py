@@ -90,7 +90,8 @@ class Layout:
 
     def rows(self, kept: PyTree, log_density: AnyArray | None) -> AnyArray:
         """The rows for values that end in the chain axis."""
-        leaves, sines, xp = jax.tree.leaves(kept), [], namespace(kept)
+        leaves, xp = jax.tree.leaves(kept), namespace(kept)
+        sines: list[AnyArray] = []
         for index, circle in self.angles.items():
             angle = (leaves[index] - circle.low) / circle.radian
             leaves[index], sines = xp.cos(angle), [*sines, xp.sin(angle)]

@@ -30,6 +30,9 @@ def _renamed(node: Any) -> Any:
         node["class"] = name
         if name == "hmc":
             del node["fields"]["progress"]
+        if name == "gradient_point":
+            # Its count of misses is shaped like its pace, and starts again at the next good step.
+            node["fields"]["misses"] = node["fields"]["pace"]
     return node
 
 

@@ -15,6 +15,9 @@ from jaxmc.tuning.tuner import SEARCH_ENDS
 
 # The limit on a trajectory's steps starts here, and doubles this often in a round of warm-up.
 _FIRST_STEP_LIMIT, _DOUBLINGS = 4, 14
+# Until the metric knows the scales, a step changes a coordinate by at most about this share of its
+# size, or of 1. Longer leaps reach places where an ODE solver gives up or a scale overflows.
+_LONGEST_LEAP, _CAUTION_ENDS = 0.5, 0.08
 _PACE_LIMITS = (1e-15, 1e15)
 
 
@@ -41,15 +44,25 @@ class NoSearch:
 class Search(NoSearch):
     """One trajectory from `start`, when this share of a round of warm-up is done."""
 
-    def __init__(self, pace: Array, start: Point, metric: Metric, progress: Array) -> None:
+    def __init__(
+        self, pace: Array, start: Point, metric: Metric, step_size: Array, progress: Array
+    ) -> None:
         assert start.gradient is not None
-        self.pace, self.start, self.progress = pace, start, progress
+        self.start, self.progress = start, progress
         self.is_on = progress < SEARCH_ENDS
         # Well above the speed, and the slope, of a chain that has arrived.
         self.top_speed = 2 * start.coordinates.size**0.5 + 4
         # A chain that is at rest in one mode must not be drawn into a higher one.
-        slope = jnp.linalg.norm(metric.pull(start.gradient))
+        force = metric.pull(start.gradient)
+        slope = jnp.linalg.norm(force)
         self.is_far = (pace > 1) | ~((slope > 0) & (slope < self.top_speed))
+        # With no gradient to go by, any direction may be taken.
+        heading = jnp.where(jnp.isfinite(force / slope), force / slope, force.size**-0.5)
+        leaps = abs(metric.color(heading)) / jnp.maximum(abs(start.coordinates), 1)
+        fastest = _LONGEST_LEAP / (step_size * self.top_speed * leaps.max())
+        self.pace = jnp.where(
+            self.is_far & (progress < _CAUTION_ENDS), jnp.minimum(pace, fastest), pace
+        )
 
     def most_steps(self, most: int) -> Array:
         # Early trajectories stay short, since each will soon be tuned differently.
@@ -72,6 +85,10 @@ class Search(NoSearch):
         # Far out, rounding alone would reject moves, and shrink the pace until nothing changes.
         rounding = 4 * jnp.finfo(log_ratio.dtype).eps * abs(self.start.log_density)
         lenient = jnp.where(has_climbed, 0, log_ratio + rounding)
+        # A chain may stray to where a number overflows. A density that is truly infinite is met
+        # again once the search is over.
+        has_climbed = has_climbed & (gain < jnp.inf)
+        lenient = jnp.where(gain < jnp.inf, lenient, -jnp.inf)
         pace = jnp.where(lenient > -2, jnp.minimum(2 * self.pace, 1), self.pace / 4)
         pace = jnp.clip(jnp.where(has_climbed, 2.5 * self.pace, pace), *_PACE_LIMITS)
         return select(self.is_on, (lenient, pace), (log_ratio, jnp.ones_like(pace)))

@@ -203,7 +203,8 @@ def _as_value(value: Any, atom: Any) -> Value:
     """Constants and literals are the same for all chains."""
     if isinstance(value, Value):
         return value
-    return Value(np.array(value, atom.aval.dtype) if isinstance(atom, Literal) else value, False)
+    aval = atom.aval
+    return Value(np.array(value, aval.dtype) if isinstance(atom, Literal) else value, False)
 
 
 def _flags(values: Sequence[Value]) -> Flags:

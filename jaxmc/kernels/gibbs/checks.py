@@ -82,7 +82,7 @@ def ratio_check(distribution: Any, noise: Noise, target: Target, position: PyTre
     mismatch = jnp.where(jnp.isnan(mismatch), jnp.inf, mismatch)
     blocks = jax.vmap(lambda value: blockwise.new_position(value, target, position))(values)
     others = [(x, target(x) > joint[2] - _NEGLIGIBLE) for x in _neighbours(target, position)]
-    if all(map(is_float, jax.tree.leaves(position))):
+    if all(map(is_float, jax.tree.leaves(position))) and blockwise.is_elementwise(distribution):
         # Between two of its draws, a distribution over separate values has no density.
         between = jax.tree.map(lambda leaf: 0.382 * leaf[0] + 0.618 * leaf[1], drawn)
         differ = ravel_pytree(jax.tree.map(lambda leaf: leaf[0] != leaf[1], drawn))[0].any()

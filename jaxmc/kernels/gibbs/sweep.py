@@ -106,10 +106,9 @@ class Gibbs(Kernel):
     names: tuple[tuple[str, ...], ...] = static()
 
     def _block(self, index: int, target: Target, position: PyTree) -> Block:
-        names = self.names[index]
-        return self.kernels[index], *(
-            target.block(names, position) if names else (target, position)
-        )
+        if names := self.names[index]:
+            target, position = target.block(names, position)
+        return self.kernels[index], target, position
 
     def _blocks(self, target: Target, position: PyTree) -> list[Block]:
         known = variables(position)
@@ -137,7 +136,7 @@ class Gibbs(Kernel):
     ) -> SweepState:
         if previous is None:
             members = self._blocks(target, position)
-            blocks = tuple(kernel.enter(*seen, None, log_density) for kernel, *seen in members)
+            blocks = tuple(kernel.enter(seen, x, None, log_density) for kernel, seen, x in members)
         else:
             blocks = previous.blocks
         if not self._ends_with_density(blocks):

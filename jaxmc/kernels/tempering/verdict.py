@@ -16,7 +16,9 @@ class LadderJudge(Judge):
     offsets: AnyArray
 
     def evidence(self, stats: Stats) -> tuple[AnyArray, AnyArray]:
-        weights, covered = stats["stepping_stones"], stats["covered"]
+        weights = stats["stepping_stones"]
+        # Under `repeat` this flag is a share of steps, and so has a value for each draw.
+        covered = stats["covered"].reshape(*weights.shape[:-1], -1).mean(-1)
         xp = namespace((weights, self.offsets))
         # The stones reach only the part of the target where the reference is not zero.
         means, share = weights.mean(-2), covered.mean(-1)

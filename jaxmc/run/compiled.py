@@ -1,0 +1,225 @@
+"""Compile a run's pure functions once, and call them on every core or device."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxmc.checks import probes
+from jaxmc.core import jaxprs
+from jaxmc.core.cache import compile_soon, in_background, num_cores, remembered, signature
+from jaxmc.core.pytrees import AnyArray, PyTree, on_host
+from jaxmc.kernels.base import ChainState, Kernel
+from jaxmc.model.findings import Check
+from jaxmc.run import program as programs
+from jaxmc.run.config import Model
+from jaxmc.run.executor import Executor, T
+from jaxmc.run.program import Setup
+from jaxmc.state.moments import LONGEST_SEGMENT, Chunk, RunningMoments, Segment
+from jaxmc.state.run import Run, Settings
+from jaxmc.tuning.tuner import Memory
+
+# Below this many chains a thread no longer fills the vector lanes; above, it outgrows the cache.
+_LEAST_PER_THREAD, _MOST_PER_THREAD = 16, 512
+_BUFFER_BYTES = {"cpu": 2**21, "other": 2**28}
+# Starts that cannot be evaluated are scattered again, this many times closer.
+_RETREAT = 8
+# Unoptimised code is about 20 times as slow. A program that computes fewer numbers than this in a
+# call of `sample` loses milliseconds by it, and compiles in half the time.
+_BRIEF_WORK = 5e5
+
+
+class HostExecutor(Executor):
+    """Takes and returns NumPy arrays."""
+
+    def __init__(self, model: Model, setup: Setup, settings: Settings) -> None:
+        super().__init__(model, setup, settings)
+        self.mesh, self._is_on_cpu = setup.program.mesh, jax.default_backend() == "cpu"
+        if self.mesh is None and not self._is_on_cpu:
+            self.program = jax.device_put(self.program)
+        self._key = (signature((*self._inputs, self.chains)), self.mesh, settings.num_warmup > 0)
+        self._spare_buffers: list[PyTree] = []
+        self._work = sum(jaxprs.work(each.jaxpr) for each in self.program.traces)
+
+    @cached_property
+    def width(self) -> int:
+        """XLA runs a loop of small arrays on one core, so each core gets some of the chains."""
+        chains, group = self.settings.num_chains, self.settings.group_size
+        if self.mesh is not None or not self._is_on_cpu:
+            return chains
+        shares = max(min(num_cores(), chains // _LEAST_PER_THREAD), 1)
+        shares *= math.ceil(chains / shares / _MOST_PER_THREAD)
+        return math.ceil(chains / shares / group) * group
+
+    def _remember(self, name: str, make: Callable[[], T]) -> T:
+        return remembered((name, self._key, self.width), make)
+
+    def _compile(
+        self, name: Any, jit: Callable[[], Any], *args: PyTree, repeats: float
+    ) -> Future[Any]:
+        """`repeats` is about how many times the program evaluates the model in one call."""
+        is_brief = self._work * repeats < _BRIEF_WORK
+        key = (name, signature(args))
+        return remembered(key, lambda: compile_soon(jit(), *args, is_brief=is_brief))
+
+    def _jit(self, fn: Callable[..., Any], **options: Any) -> Any:
+        if self.mesh is not None:
+            # Every process needs the whole of every output, to make the same decisions.
+            options |= dict.fromkeys(
+                ("in_shardings", "out_shardings"), NamedSharding(self.mesh, PartitionSpec())
+            )
+        return jax.jit(fn, **options)
+
+    @cached_property
+    def _begin_program(self) -> Future[Any]:
+        name, args = ("begin", self._key), (*self._inputs, self.chains, self.reach)
+        return self._compile(name, lambda: self._begin, *args, repeats=3 * self.chains.size)
+
+    @cached_property
+    def _warm_program(self) -> Future[Any]:
+        args = (self.program, *self.begun[:3], self.chains, _counters(0, 0, 0, 0))
+        return self._compile(
+            "warm", lambda: self._jit(partial(programs.warm)), *args, repeats=math.inf
+        )
+
+    @cached_property
+    def _capacity(self) -> int:
+        budget = _BUFFER_BYTES["cpu" if self._is_on_cpu else "other"]
+        draws = budget // (self.layout.per_draw.bytes() * self.width)
+        fitting = min(1 << max(int(draws).bit_length() - 1, 0), LONGEST_SEGMENT)
+        return fitting if self.settings.stores_draws else LONGEST_SEGMENT
+
+    @cached_property
+    def _draw_program(self) -> Future[Any]:
+        def share(leaf: AnyArray) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((*leaf.shape[:-1], self.width), leaf.dtype)
+
+        chains = jax.tree.map(share, (self.begun[2], Segment.empty(self.layout, 1), self.chains))
+        buffers = self._buffers(self._capacity)
+        args = (self.program, self.begun[0], *chains, _counters(0, 0, 0, 0), buffers)
+        jit = partial(self._jit, self._draw, donate_argnums=6)
+        return self._compile(("draw", self.settings.thin > 1), jit, *args, repeats=math.inf)
+
+    def compile_ahead(self, is_new: bool, is_warming: bool) -> None:
+        """Start compiling the large programs, the slowest first."""
+        _ = is_warming and self.is_tuned and self._warm_program
+        _ = is_new and self._begin_program, self._draw_program
+
+    def wait_for_program(self, is_warming: bool) -> None:
+        (self._warm_program if is_warming and self.is_tuned else self._draw_program).result()
+
+    def call(self, fn: Callable[..., Any], program: PyTree, *args: PyTree) -> Any:
+        args = (replace(program, mesh=None), *args)
+        repeats = 1000 if fn is programs.check_kernel else 8 * probes.NUM_PROBED
+        compiled = self._compile(fn, lambda: jax.jit(partial(fn)), *args, repeats=repeats)
+        return on_host(compiled.result()(*args))
+
+    def call_each(self, fn: Callable[..., Any], setup: Setup, cases: list[Any]) -> list[Any]:
+        return [self.call(fn, setup.program, *case) for case in cases]
+
+    @property
+    def _for_checks(self) -> Setup | None:
+        return self.double
+
+    def _can_lower(self, setup: Setup) -> bool:
+        return True
+
+    def when(self, condition: AnyArray, fn: Callable[[Run], Run], run: Run) -> Run:
+        return fn(run) if condition else run
+
+    def begin(self) -> tuple[Kernel, Memory, ChainState, AnyArray]:
+        chains = np.arange(self.chains.size, dtype=np.uint32)
+        begin = partial(self._begin_program.result(), *self._inputs, chains)
+        # A runtime check in the model, such as an ODE solver's, may fail far from the given start.
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            return on_host(begin(self.reach))
+        return on_host(begin(self.reach / _RETREAT))
+
+    def probe_checks(self, positions: PyTree, free: set[str]) -> list[Check]:
+        # Probes go where no chain has been, so a runtime check that fails there ends no run.
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            return super().probe_checks(positions, free)
+        return []
+
+    def warm(self, run: Run, count: AnyArray, length: AnyArray) -> Run:
+        if not self.is_tuned:
+            # With nothing to tune, the chains are independent and the sampling program serves.
+            # These moments are thrown away, so they may skip the short first segments.
+            passing = replace(run, moments=replace(run.moments, count=np.asarray(LONGEST_SEGMENT)))
+            return replace(run, states=self.draw(passing, int(count), None, thin=1).states)
+        program, chains = self._warm_program.result(), np.arange(self.chains.size, dtype=np.uint32)
+        counters = _counters(count, run.iteration, run.warmup.step, length)
+        args = (self.program, run.kernel, run.tuning, run.states, chains, counters)
+        # In a worker, so that Ctrl-C reaches this thread at once.
+        kernel, tuning, states = in_background("sample", lambda: on_host(program(*args))).result()
+        return replace(run, kernel=kernel, tuning=tuning, states=states)
+
+    def draw(self, run: Run, count: int, window: PyTree, thin: int) -> Run:
+        """Take `count` draws into `window`, each share of the chains in a thread of its own."""
+        program, num_chains = self._draw_program.result(), self.settings.num_chains
+        chunks = list(run.moments.chunks(count, self._capacity))
+
+        def work(first: int) -> tuple[ChainState, RunningMoments]:
+            # A last share that is short is filled with copies, so that one program serves all.
+            chains = np.arange(first, first + self.width, dtype=np.uint32) % num_chains
+            size = min(self.width, num_chains - first)
+            states, moments = _by_chain(lambda x: x.take(chains, -1), (run.states, run.moments))
+
+            def launch(states: ChainState, segment: Segment, chunk: Chunk) -> Any:
+                iteration = run.iteration + chunk.offset * thin
+                counters = _counters(chunk.length, iteration, thin, chunk.is_fresh)
+                args = (run.kernel, states, segment, chains, counters, self._take_buffers())
+                return program(self.program, *args)
+
+            pending = launch(states, moments.segment, chunks[0])
+            for current, following in zip(chunks, [*chunks[1:], None], strict=True):
+                states, segment, stored = pending
+                # The next chunk is queued before this one is read, so the device never idles.
+                pending = following and launch(states, segment, following)
+                draws = slice(current.offset, current.offset + current.length)
+                for out, buffer in zip(*map(jax.tree.leaves, (window, stored)), strict=False):
+                    out[first : first + size, draws] = _by_draw(buffer, current.length)[:size]
+                moments = moments.advance(segment, current.length)
+                self._spare_buffers.append(stored)
+            return on_host((states, moments))
+
+        futures = [in_background("sample", work, i) for i in range(0, num_chains, self.width)]
+        parts = [future.result() for future in futures]
+        states, moments = _by_chain(lambda *x: _join(x)[..., :num_chains], *parts)
+        iteration = np.asarray(run.iteration + count * thin)
+        return replace(run, states=states, moments=moments, iteration=iteration)
+
+    def _take_buffers(self) -> PyTree:
+        """Buffers are handed back to the program, since fresh memory is slow to touch."""
+        try:
+            return self._spare_buffers.pop()
+        except IndexError:
+            return jax.tree.map(lambda x: np.empty(x.shape, x.dtype), self._buffers(self._capacity))
+
+
+def _by_draw(buffer: jax.Array, count: int) -> np.ndarray:
+    """The first draws of a buffer, led by (chain, draw)."""
+    # JAX's transfer transposes several times as fast as NumPy does, and compiles nothing.
+    view = np.moveaxis(np.asarray(buffer)[:count], -1, 0)
+    return np.asarray(jax.device_put(view, jax.local_devices(backend="cpu")[0]))
+
+
+def _counters(*values: Any) -> np.ndarray:
+    return np.array(values, np.int32)
+
+
+def _by_chain(fn: Callable[..., AnyArray], *trees: PyTree) -> PyTree:
+    """Map over the leaves that have a chain axis; counts, which have none, come from the first."""
+    return jax.tree.map(lambda *leaves: fn(*leaves) if leaves[0].ndim else leaves[0], *trees)
+
+
+def _join(parts: tuple[AnyArray, ...]) -> AnyArray:
+    return (jnp if isinstance(parts[0], jax.Array) else np).concatenate(parts, -1)
