@@ -1,6 +1,6 @@
 """Counter-based random numbers for many chains at once.
 
-Every number is Threefry-2x32-20 (Salmon et al. 2011) of a key that all chains share and the
+Every number is Threefry-2x32-20 of a key that all chains share and the
 counter (chain, element). Deriving a stream therefore costs a few scalar operations however many
 chains there are, and one vectorised pass draws for all of them.
 """
@@ -19,29 +19,12 @@ from jax import Array, lax
 
 from jaxmc.core.chain_map import materialise
 from jaxmc.core.pytrees import default_float, is_traced, pytree, static
+from jaxmc.core.threefry import threefry
 
 Shape = tuple[int, ...]
 
-_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
-_KEY_PARITY = np.uint32(0x1BD11BDA)
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)
 _SHARED_CHAIN = np.uint32(0xFFFFFFFF)
-
-
-@jax.jit
-def threefry(key: tuple[Array, Array], counter: tuple[Array, Array]) -> tuple[Array, Array]:
-    """Threefry-2x32-20, unrolled so that it vectorises."""
-    schedule = (key[0], key[1], key[0] ^ key[1] ^ _KEY_PARITY)
-    left, right = counter[0] + key[0], counter[1] + key[1]
-    for index in range(20):
-        bits = np.uint32(_ROTATIONS[index % 8])
-        left = left + right
-        right = ((right << bits) | (right >> (np.uint32(32) - bits))) ^ left
-        if index % 4 == 3:
-            injection = index // 4 + 1
-            left = left + schedule[injection % 3]
-            right = right + (schedule[(injection + 1) % 3] + np.uint32(injection))
-    return left, right
 
 
 @pytree

@@ -6,7 +6,8 @@ from jax.extend.random import threefry_2x32
 from scipy import stats
 
 from jaxmc.core.chain_map import map_chains
-from jaxmc.noise import Noise, threefry
+from jaxmc.core.threefry import threefry
+from jaxmc.noise import Noise
 
 LEAST_P = 1e-4
 

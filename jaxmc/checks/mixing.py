@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import special
+import scipy
 
 from jaxmc.model.starts import SUPERCHAIN
 from jaxmc.state.moments import Moments
@@ -56,7 +56,7 @@ class Mixing:
 
         def from_means(means: np.ndarray, level: float) -> np.ndarray:
             count = means.shape[1]
-            squares = means.var(1) * count / special.chdtri(count - 1, level)
+            squares = means.var(1) * count / scipy.special.chdtri(count - 1, level)
             return count * self.variance / squares
 
         by_group = from_means(self._by_group(self.total.mean), min(level, self._level))
@@ -69,7 +69,7 @@ class Mixing:
         """Where the chains' means differ too much."""
         count, num_chains = self.total.count, self.settings.num_chains
         surely_between = (
-            self.between * (num_chains - 1) / special.chdtri(num_chains - 1, self._level)
+            self.between * (num_chains - 1) / scipy.special.chdtri(num_chains - 1, self._level)
         )
         # Independent draws would put 1 / count between chains.
         too_far = surely_between / self.within > _MOST_DISAGREEMENT + 1 / count
@@ -82,7 +82,9 @@ class Mixing:
             return np.zeros(len(self.within), bool)
         means = self.total.mean[:, : groups * SUPERCHAIN].reshape(-1, groups, SUPERCHAIN)
         across, inside = means.mean(2).var(1, ddof=1), means.var(2, ddof=1).mean(1)
-        chance = special.fdtrc(groups - 1, groups * (SUPERCHAIN - 1), SUPERCHAIN * across / inside)
+        chance = scipy.special.fdtrc(
+            groups - 1, groups * (SUPERCHAIN - 1), SUPERCHAIN * across / inside
+        )
         return (chance < self._level) & (across - inside / SUPERCHAIN > 0.02 * self.variance)
 
     def gaps(self) -> np.ndarray:
@@ -109,7 +111,9 @@ class Mixing:
         if self.early.count == 0 or count < 3:
             return np.zeros(len(change), bool)
         error = change.std(1, ddof=1) / count**0.5
-        is_real = np.abs(change.mean(1)) > -special.stdtrit(count - 1, self._level / 4) * error
+        is_real = (
+            np.abs(change.mean(1)) > -scipy.special.stdtrit(count - 1, self._level / 4) * error
+        )
         return is_real & (np.abs(change.mean(1)) > least)
 
     @cached_property

@@ -57,7 +57,10 @@ def end_stage(
     is_last = stage == NUM_STAGES - 1
     now = rows(_compared(states))
     with np.errstate(all="ignore"):
-        is_settled = ~_has_moved(warmup.earlier, now)
+        # NumPy can skip what only the last stage needs.
+        is_settled = (
+            xp.asarray(False) if xp is np and not is_last else ~_has_moved(warmup.earlier, now)
+        )
         is_large = settings.num_chains >= _LEAST_CHAINS and settings.num_warmup >= _LEAST_STEPS
         if restarts_strays and is_large and states.log_density is not None:
             is_stray, is_doubtful = _strays(states, len(now) - 1, warmup.earlier[-1])

@@ -65,6 +65,7 @@ class Spec:
         summed: The stats that add up over repeated steps. The others are averaged.
         checks: Tests of what the user claimed. Each takes a `Noise` and the number of draws so
             far, and returns a `Check` or None.
+        check_evaluations: About how often those tests evaluate the density, over all chains.
         user_code: Calls of the user's functions that the kernel holds, each taking a `Noise`.
             They are traced on every call of `sample`, so that a change in one is seen.
     """
@@ -77,6 +78,7 @@ class Spec:
     values: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     summed: tuple[str, ...] = ()
     checks: tuple[Callable[[Noise, Array], Check | None], ...] = ()
+    check_evaluations: int = 3000
     user_code: tuple[Callable[[Noise], PyTree], ...] = ()
 
     def __or__(self, other: "Spec") -> "Spec":

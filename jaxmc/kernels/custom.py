@@ -44,13 +44,17 @@ def as_kernel(kernel: Any, where: str) -> Kernel:
     raise TypeError(message)
 
 
+def require_pytree(kernel: Kernel | None) -> None:
+    for leaf in jax.tree.leaves(kernel):
+        if isinstance(leaf, Kernel):
+            raise TypeError(
+                f"The kernel {type(leaf).__name__} is not a pytree, so it cannot be compiled. Put "
+                "@jaxmc.pytree above the class, and list its settings as annotated fields."
+            )
+
+
 def _require_protocol(kernel: Kernel) -> None:
     name = type(kernel).__name__
-    if jax.tree_util.all_leaves([kernel]):
-        raise TypeError(
-            f"The kernel {name} is not a pytree, so it cannot be compiled. Put @jaxmc.pytree above "
-            "the class, and list its settings as annotated fields."
-        )
     hooks = [hook for hook in _RETIRED_HOOKS.split() if callable(getattr(kernel, hook, None))]
     if hooks and _is_foreign(kernel):
         raise TypeError(

@@ -90,7 +90,7 @@ class Interval(Constraint):
     low: Any
     high: Any
 
-    def _ends(self) -> tuple[Array, Array, Array, Array]:
+    def _ends(self) -> tuple[Any, Any, Array, Array]:
         """Whether each end is finite, and stand-ins for those that are not."""
         has_low, has_high = jnp.isfinite(self.low), jnp.isfinite(self.high)
         return has_low, has_high, jnp.where(has_low, self.low, 0), jnp.where(has_high, self.high, 0)
@@ -126,6 +126,14 @@ class Interval(Constraint):
 
     def __repr__(self) -> str:
         return f"interval({self.low}, {self.high})"
+
+
+@pytree
+class FiniteInterval(Interval):
+    """Its ends are known to be finite, which leaves half as much to compile and to compute."""
+
+    def _ends(self) -> tuple[Any, Any, Array, Array]:
+        return True, True, self.low, self.high
 
 
 @pytree(stored_as="SumToZero")
@@ -390,7 +398,7 @@ def interval(low: Any, high: Any) -> Constraint:
     low, high = (np.asarray(end, float) for end in ends)
     if not (low < high).all():
         raise ValueError(f"interval needs low < high, but got low = {low} and high = {high}.")
-    return Interval(low, high)
+    return (FiniteInterval if np.isfinite(high - low).all() else Interval)(low, high)
 
 
 def circular(low: float = -math.pi, high: float = math.pi) -> Constraint:

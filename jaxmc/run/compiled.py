@@ -32,9 +32,11 @@ _LEAST_PER_THREAD, _MOST_PER_THREAD = 16, 512
 _BUFFER_BYTES = {"cpu": 2**21, "other": 2**28}
 # Starts that cannot be evaluated are scattered again, this many times closer.
 _RETREAT = 8
-# Unoptimised code is about 20 times as slow. A program that computes fewer numbers than this in a
-# call of `sample` loses milliseconds by it, and compiles in half the time.
-_BRIEF_WORK = 5e5
+# Unoptimised code compiles in half the time and runs about 20 times as slowly. Up to this many
+# numbers in a call of `sample`, that is a gain.
+_BRIEF_WORK = 3e7
+# Below this many numbers, handing them to JAX takes longer than NumPy's transposing.
+_LEAST_TRANSFERRED = 50_000
 
 
 class HostExecutor(Executor):
@@ -113,12 +115,18 @@ class HostExecutor(Executor):
         _ = is_warming and self.is_tuned and self._warm_program
         _ = is_new and self._begin_program, self._draw_program
 
+    @property
+    def is_compiling(self) -> bool:
+        return not self._draw_program.done()
+
     def wait_for_program(self, is_warming: bool) -> None:
         (self._warm_program if is_warming and self.is_tuned else self._draw_program).result()
 
     def call(self, fn: Callable[..., Any], program: PyTree, *args: PyTree) -> Any:
         args = (replace(program, mesh=None), *args)
-        repeats = 1000 if fn is programs.check_kernel else 8 * probes.NUM_PROBED
+        repeats = 8 * probes.NUM_PROBED
+        if fn is programs.check_kernel:
+            repeats = self.setup.spec.check_evaluations
         compiled = self._compile(fn, lambda: jax.jit(partial(fn)), *args, repeats=repeats)
         return on_host(compiled.result()(*args))
 
@@ -207,13 +215,15 @@ class HostExecutor(Executor):
 
 def _by_draw(buffer: jax.Array, count: int) -> np.ndarray:
     """The first draws of a buffer, led by (chain, draw)."""
-    # JAX's transfer transposes several times as fast as NumPy does, and compiles nothing.
     view = np.moveaxis(np.asarray(buffer)[:count], -1, 0)
+    if view.size < _LEAST_TRANSFERRED:
+        return view
+    # JAX's transfer transposes several times as fast as NumPy does, and compiles nothing.
     return np.asarray(jax.device_put(view, jax.local_devices(backend="cpu")[0]))
 
 
-def _counters(*values: Any) -> np.ndarray:
-    return np.array(values, np.int32)
+def _counters(*values: AnyArray) -> list[np.ndarray]:
+    return [np.asarray(value, np.int32) for value in values]
 
 
 def _by_chain(fn: Callable[..., AnyArray], *trees: PyTree) -> PyTree:

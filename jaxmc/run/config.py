@@ -16,7 +16,7 @@ from jaxmc.checks import goal as goals
 from jaxmc.core.arguments import require_count, require_positive
 from jaxmc.core.pytrees import PyTree, default_float, is_key, is_traced, on_host
 from jaxmc.kernels.base import Kernel, Spec
-from jaxmc.kernels.custom import as_kernel
+from jaxmc.kernels.custom import as_kernel, require_pytree
 from jaxmc.model.starts import Around, PerChain, Start, as_start
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
@@ -45,6 +45,7 @@ def read_model(
     if not (keep is None or callable(keep) or (isinstance(keep, str) and keep == "moments")):
         raise ValueError(f'keep must be a function of the position or "moments", not {keep!r}.')
     kernel = None if kernel is None else as_kernel(kernel, "kernel")
+    require_pytree(kernel)
     target = Target(log_density, data, constraints)
     if log_density is not None:
         _require_signature(log_density, data is not None)

@@ -1,5 +1,6 @@
 """Call a run's pure functions inline, as part of the caller's trace."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,10 +14,19 @@ from jax import lax
 from jaxmc.checks import probes
 from jaxmc.core import jaxprs
 from jaxmc.core.chain_map import CHAIN_AXIS, one_chain
-from jaxmc.core.pytrees import AnyArray, PyTree, precision, select, shapes_of, take
+from jaxmc.core.pytrees import (
+    AnyArray,
+    PyTree,
+    on_host,
+    precision,
+    same_structure,
+    select,
+    shapes_of,
+    take,
+)
 from jaxmc.kernels.base import ChainState, Kernel
 from jaxmc.model.constraints import Circular
-from jaxmc.model.data import cast
+from jaxmc.model.data import cast, fix_integers
 from jaxmc.model.findings import Check
 from jaxmc.run import program as programs
 from jaxmc.run.config import Model
@@ -106,13 +116,26 @@ class Executor:
         """The model in float64, or None if it fixes float32 somewhere or calls back in it."""
         if self.settings.dtype == "float64":
             return self.setup
+        # Traces that are equal in float32 are equal in float64, to well within what is measured.
+        (traced,) = self._remember("float64", self._trace_in_float64)
+        if traced is None:
+            return None
+        target = self.model.target
+        if not same_structure(target.data, self.program.target.data):
+            target = target.replace(data=fix_integers(target.data))
         with precision(True):
-            try:
-                setup = programs.set_up(self.model, self.program.noise, self.settings.num_chains)
-            except (TypeError, ValueError):
-                return None
-        # A callback's thread has 64-bit types turned off.
-        return None if any(jaxprs.calls_back(x.jaxpr, 8) for x in setup.program.traces) else setup
+            target, kernel = cast(on_host((target, self.model.kernel or self.setup.kernel)))
+        target = target.replace(function=traced.target.function)
+        program = replace(traced, target=target, noise=self.program.noise)
+        return replace(self.setup, program=program, kernel=kernel)
+
+    def _trace_in_float64(self) -> tuple[programs.Program | None]:
+        with precision(True), contextlib.suppress(TypeError, ValueError):
+            program = programs.set_up(self.model, self.program.noise, self.chains.size).program
+            # A callback's thread has 64-bit types turned off.
+            if not any(jaxprs.calls_back(each.jaxpr, 8) for each in program.traces):
+                return (replace(program, target=program.target.replace(data=None)),)
+        return (None,)
 
     def call(self, fn: Callable[..., Any], *args: PyTree) -> Any:
         """One of the functions that only inspect a run."""
@@ -131,7 +154,7 @@ class Executor:
 
     def warm(self, run: Run, count: AnyArray, length: AnyArray) -> Run:
         """The kernel, memory and states after `count` steps of a round that is `length` long."""
-        counters = jnp.array([count, run.iteration, run.warmup.step, length], np.int32)
+        counters = [*map(jnp.int32, [count, run.iteration, run.warmup.step, length])]
         chains = jnp.arange(self.chains.size, dtype=np.uint32)
         kernel, tuning, states = programs.warm(
             self.program, run.kernel, run.tuning, run.states, chains, counters
@@ -150,7 +173,7 @@ class Executor:
                 jnp.clip(num_draws - first, 0, length),
                 run.iteration + first * settings.thin,
             )
-            counters = jnp.array([count * is_valid, start, settings.thin, 1], np.int32)
+            counters = [*map(jnp.int32, [count * is_valid, start, settings.thin, 1])]
             buffers = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self._buffers(length))
             states, segment, stored = self._draw(
                 self.program, run.kernel, states, blank, chains, counters, buffers

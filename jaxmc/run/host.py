@@ -58,6 +58,9 @@ class Host:
             self._upgrade_if_allowed()
             raise error
         self._act_on(loop.inspect(self.executor, run, is_settled=False).checks)
+        if self.executor.is_compiling and self.executor.program.target.function:
+            # The wait is better spent on compiling the probes than it would be later.
+            self.executor.probe_checks(run.states.position, set())
         return run, log_densities
 
     def finish(self, run: Run, progress: bool | None) -> None:
@@ -74,7 +77,6 @@ class Host:
             while elapsed < self.goal.seconds:
                 is_warming = not run.warmup.is_done
                 if not is_warming and run.moments.count >= run.goal:
-                    run = self._conclude(run)
                     if (longer := self._extended(run)) is None:
                         break
                     # Discarded draws are overwritten, so the state that drops them goes first.
@@ -97,9 +99,7 @@ class Host:
                 )
                 run = self._commit(self._examined(run, is_warming))
                 bar.update(steps)
-            else:
-                run = self._conclude(run) if run.moments.count else run
-        self._commit(run, force=True)
+        self._commit(self._conclude(run) if run.moments.count else run, force=True)
 
     def _commit(self, run: Run, force: bool = False) -> Run:
         self.run = run
@@ -155,9 +155,12 @@ class Host:
 
     def _conclude(self, run: Run) -> Run:
         """Inspect the finished draws. What is found now is reported, so that they are not lost."""
-        self.run = run = loop.inspect(self.executor, run)
-        self._act_on(run.checks, may_raise=False)
-        return run
+        inspected = loop.inspect(self.executor, run)
+        self._act_on(inspected.checks, may_raise=False)
+        is_clean = not any(check.severity > 1 for check in (*run.checks, *inspected.checks))
+        if is_clean and self.verdict and self.verdict.run is run:
+            self.verdict.run = inspected  # It still holds, and takes milliseconds to reach.
+        return inspected
 
     def _act_on(self, checks: Any, may_raise: bool = True) -> None:
         failed: list[Check] = [check for check in checks if check.severity > 1]

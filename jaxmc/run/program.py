@@ -200,7 +200,7 @@ def warm(
     memory: Memory,
     states: ChainState,
     chains: Array,
-    counters: Array,
+    counters: list[Array],
 ) -> tuple[Kernel, Memory, ChainState]:
     """Take steps, tuning after each.
 
@@ -229,7 +229,7 @@ def draw(
     states: ChainState,
     segment: Segment,
     chains: Array,
-    counters: Array,
+    counters: list[Array],
     stored: PyTree,
     *,
     layout: Layout,

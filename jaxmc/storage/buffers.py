@@ -1,9 +1,9 @@
 """Host memory for the draws."""
 
 import contextlib
+import functools
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,23 +21,31 @@ _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _USABLE_SHARE = 0.8
 
 
-def _cgroup_limits() -> Iterator[int]:
+@functools.cache
+def _cgroup_limits(own_cgroups: Path, root: Path) -> list[int]:
     """The memory limits of this process's control groups, and of every group above them."""
-    lines = _OWN_CGROUPS.read_text().splitlines() if os.access(_OWN_CGROUPS, os.R_OK) else []
+    limits = []
+    lines = own_cgroups.read_text().splitlines() if os.access(own_cgroups, os.R_OK) else []
     for _, controllers, group in (line.split(":", 2) for line in lines):
         # Version 2 names no controllers. Version 1 has a hierarchy for each.
         name = "memory.limit_in_bytes" if controllers else "memory.max"
         own = Path(group.lstrip("/"))
         for folder in (own, *own.parents):
             with contextlib.suppress(OSError, ValueError):
-                yield int((_CGROUP_ROOT / controllers / folder / name).read_text())
+                limits.append(int((root / controllers / folder / name).read_text()))
+    return limits
 
 
 def memory_bytes() -> float:
     """The memory of the machine, container or job, or infinity on systems that do not tell."""
     if not hasattr(os, "sysconf"):
         return math.inf
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits()])
+    return min(
+        [
+            os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+            *_cgroup_limits(_OWN_CGROUPS, _CGROUP_ROOT),
+        ]
+    )
 
 
 def require_memory(needed_bytes: float, what: str, mend: str) -> None:

@@ -36,7 +36,7 @@ def _outline(node: Any) -> Any:
     if isinstance(node, Fixed):
         return node.value if isinstance(node.value, str) else None
     if dataclasses.is_dataclass(node):
-        return stored_name(type(node)) or type(node).__name__, [
+        return next(filter(None, map(stored_name, type(node).__mro__)), ""), [
             _outline(getattr(node, f.name)) for f in dataclasses.fields(node)
         ]
     if isinstance(node, dict):

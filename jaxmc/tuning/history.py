@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxmc.core.pytrees import PyTree, pytree
 from jaxmc.model.coordinates import Point
 from jaxmc.tuning.fit import Sample, fit_metric
 from jaxmc.tuning.metric import Dense, Diagonal, Metric, identity
-from jaxmc.tuning.tuner import METRIC_ENDS, Clock, Memory, Observation, Tuned, Tuner, tunable
+from jaxmc.tuning.tuner import METRIC_ENDS, Clock, Memory, Observation, Tuned, Tuner, mean, tunable
 
 _FITS_PER_ROUND = 50
 # A fitted variance may be this many times the chains' own. While they search they may be bunched
@@ -96,10 +97,12 @@ class History:
         return max(3 * self.positions.shape[1], _LEAST_SNAPSHOTS_PER_ROUND)
 
     def add(self, positions: Array, gradients: Array | None) -> "History":
-        slot = self.taken % self.positions.shape[1]
+        slot = lax.rem(self.taken, jnp.int32(self.positions.shape[1]))
 
         def put(ring: Array, snapshot: Array) -> Array:
-            return jax.lax.dynamic_update_index_in_dim(ring, snapshot, slot, 1)
+            return jax.lax.dynamic_update_index_in_dim(
+                ring, snapshot, slot, 1, allow_negative_indices=False
+            )
 
         rings = jax.tree.map(put, (self.positions, self.gradients), (positions, gradients))
         return History(rings[0], rings[1], self.taken + 1)
@@ -107,8 +110,10 @@ class History:
     def sample(self, metric: Metric, pivot: Array, clock: Clock) -> Sample:
         """The latest third of the round so far. `pivot` is any point that is no outlier."""
         dimension, snapshots, num_chains = self.positions.shape
-        age = (self.taken - 1 - jnp.arange(snapshots)) % snapshots
-        wanted = jnp.maximum(clock.step // (3 * clock.stride(self.per_round)), 32 // num_chains)
+        age = lax.rem(self.taken + np.arange(snapshots, dtype=np.int32)[::-1], jnp.int32(snapshots))
+        wanted = jnp.maximum(
+            lax.div(clock.step, 3 * clock.stride(self.per_round)), 32 // num_chains
+        )
         recent = jnp.repeat((age <= wanted) & (age < self.taken), num_chains)
 
         # Positions and gradients go through together, which halves what must be compiled.
@@ -118,7 +123,7 @@ class History:
             points.append(self.gradients.reshape(dimension, -1))
             whitened.append(jax.vmap(metric.pull, 1, 1)(points[1]))
         weights = _trust((jnp.stack(whitened) ** 2).sum(1), recent).min(0)
-        weights = weights / weights.sum()
+        weights = weights / (mean(weights) * weights.size)
         trusted = jnp.where(weights > 0, jnp.stack(points), 0)
         means = trusted @ weights
         centred = (trusted - means[..., None]) * jnp.sqrt(weights)
@@ -131,6 +136,6 @@ def _trust(distances: Array, recent: Array) -> Array:
     """Weights that fade for far points, so that a stray chain cannot set everyone's metric."""
     usable = recent & jnp.isfinite(distances)
     counted = usable & (distances > 0)
-    logs, count = jnp.stack([jnp.where(counted, jnp.log(distances), 0), counted]).sum(-1)
-    typical = jnp.exp(logs / jnp.maximum(count, 1))[:, None]
+    logs, count = mean(jnp.stack([jnp.where(counted, jnp.log(distances), 0), counted]))
+    typical = jnp.exp(logs / (count + 1e-30))[:, None]
     return jnp.where(usable, jnp.minimum(_OUTLIER * typical / distances, 1) ** 2, 0)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmc.core.pytrees import PyTree
-from jaxmc.tuning.tuner import SEARCH_ENDS, Clock, Memory, Observation, Tuned, Tuner, tunable
+from jaxmc.tuning.tuner import SEARCH_ENDS, Clock, Memory, Observation, Tuned, Tuner, mean, tunable
 
 _LIMITS = (1e-18, 1e18)
 
@@ -37,7 +37,7 @@ def steering(field: str, surplus: Callable[[Observation], Array], limits: PyTree
 
     def update(kernel: Tuned, memory: Memory, seen: Observation) -> tuple[Tuned, Memory]:
         found = surplus(seen)
-        size = steer(getattr(kernel, field), found.mean(-1), seen.clock, found.shape[-1])
+        size = steer(getattr(kernel, field), mean(found), seen.clock, found.shape[-1])
         return replace(kernel, **{field: jnp.clip(size, *limits)}), memory
 
     return Tuner(init, update)

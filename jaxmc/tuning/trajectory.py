@@ -16,7 +16,7 @@ from jaxmc.tuning.fit import Sample, halves
 from jaxmc.tuning.history import History, learn_metric
 from jaxmc.tuning.metric import Metric
 from jaxmc.tuning.step_size import steer
-from jaxmc.tuning.tuner import Clock, Memory, Observation, Tuned, Tuner
+from jaxmc.tuning.tuner import Clock, Memory, Observation, Tuned, Tuner, mean
 
 QUARTER_PERIOD = 1.6
 _MOST_LOG_EXTENSION = 1.5
@@ -66,15 +66,17 @@ def leapfrog_step_tuner(target_acceptance: float, learns: tuple[str, ...]) -> Tu
 
     def update(kernel: Tuned, strictness: Array, seen: Observation) -> tuple[Tuned, Memory]:
         trajectories, acceptance, clock = seen.feedback, seen.stats["acceptance"], seen.clock
-        near_misses = ((acceptance < _NEAR_MISS) & ~trajectories.hit_wall).mean()
-        strictness = strictness + jnp.minimum(25 * near_misses, 0.4) - 0.03
-        strictness = jnp.clip(strictness * (clock.fraction > 0.5), 0, _MOST_STRICTNESS)
-        goal = (1 - target_acceptance) * jnp.where(clock.searching, 1.5, jnp.exp(-strictness))
-
         # A wall is avoided by a shorter trajectory where that is learned, not by a smaller step.
         counted = ~trajectories.hit_wall | ("trajectory_length" not in learns)
         rejections = 1 - acceptance * jnp.minimum(trajectories.pace, 1) ** 0.1
-        surplus = _rejection_surplus((counted * rejections).sum() / counted.sum(), goal)
+        is_near_miss = (acceptance < _NEAR_MISS) & ~trajectories.hit_wall
+        near_misses, rejected, share = mean(
+            jnp.stack([is_near_miss, counted * rejections, counted])
+        )
+        strictness = strictness + jnp.minimum(25 * near_misses, 0.4) - 0.03
+        strictness = jnp.clip(strictness * (clock.fraction > 0.5), 0, _MOST_STRICTNESS)
+        goal = (1 - target_acceptance) * jnp.where(clock.searching, 1.5, jnp.exp(-strictness))
+        surplus = _rejection_surplus(rejected / share, goal)
         size = steer(kernel.step_size, surplus, clock, acceptance.size)
         size = jnp.maximum(size, _LEAST_SEARCH_STEP * (clock.searching & ("metric" in learns)))
         if kernel.max_steps > 1:
@@ -103,18 +105,18 @@ class Widest:
 
 
 def find_widest(metric: Metric, sample: Sample) -> Widest:
-    points = jax.vmap(metric.whiten, 1, 1)(sample.positions)
-    choose, measure = halves(points)
-    axis = jax.nn.one_hot(jnp.argmax((choose**2).sum(1)), points.shape[0], dtype=points.dtype)
+    choose, measure = halves(jax.vmap(metric.whiten, 1, 1)(sample.positions))
+    variances = mean(choose**2)
+    axis = (variances == variances.max()).astype(choose.dtype)
 
     def power_step(_: int, vector: Array) -> Array:
         vector = choose @ (vector @ choose)
         return vector / jnp.linalg.norm(vector)
 
     # In many dimensions the power method drifts into noise, so its start competes with it.
-    candidates = jnp.stack([axis, jax.lax.fori_loop(0, 8, power_step, axis)])
-    widths = jnp.nan_to_num(jnp.linalg.norm(candidates @ measure, axis=1))
-    white = candidates[jnp.argmax(widths)]
+    candidates = jnp.stack([axis / axis.sum() ** 0.5, jax.lax.fori_loop(0, 8, power_step, axis)])
+    widths = jnp.nan_to_num(jnp.sqrt(mean((candidates @ measure) ** 2) * measure.shape[1]))
+    white = jnp.where(widths[0] >= widths[1], *candidates)
     (covector,) = jax.vjp(metric.whiten, white)[1](white)
     return Widest(white, covector, sample.centre, widths.max())
 
@@ -142,12 +144,13 @@ class Length:
     def update(self, seen: Observation) -> "Length":
         widest, paths, clock = self.widest, seen.feedback, seen.clock
         centre = widest.centre[:, None] + seen.explained
-        before, after = (widest.covector @ (x - centre) for x in (paths.start, paths.end))
+        before, after = (_along(widest.covector, x - centre) for x in (paths.start, paths.end))
         change = after**2 - before**2
         # The derivative of change ** 2 / sqrt(duration) with respect to log duration.
-        slopes = 4 * paths.duration * change * after * (widest.white @ paths.momentum)
+        slopes = 4 * paths.duration * change * after * _along(widest.white, paths.momentum)
         slopes = (slopes - change**2 / 2) / widest.width**4
-        slope = (seen.stats["acceptance"] * jnp.clip(jnp.nan_to_num(slopes), -100, 100)).mean()
+        slopes = seen.stats["acceptance"] * jnp.clip(jnp.nan_to_num(slopes), -100, 100)
+        slope, hit_walls = mean(jnp.stack([slopes, paths.hit_wall]))
         squares, weight = _DECAY * self.squares + slope**2, _DECAY * self.weight + 1
         rate = _LEARNING_RATE * jnp.minimum(4 * (1.05 - clock.fraction), 1)
         extension = self.log_extension + rate * slope / (jnp.sqrt(squares / weight) + 1e-8)
@@ -155,5 +158,10 @@ class Length:
         learned = (extension, squares, weight)
         kept = select(clock.searching, (self.log_extension, self.squares, self.weight), learned)
         gain = jnp.where(clock.searching, 1.0, 0.2)
-        caution = self.log_caution + gain * (_WALL_ALLOWANCE - paths.hit_wall.mean())
+        caution = self.log_caution + gain * (_WALL_ALLOWANCE - hit_walls)
         return Length(widest, kept[0], jnp.clip(caution, -30, 0).astype(slope.dtype), *kept[1:])
+
+
+def _along(vector: Array, columns: Array) -> Array:
+    # Unlike a matrix product, this fuses with what comes before and after it.
+    return (vector[:, None] * columns).sum(0)

@@ -1,6 +1,7 @@
 """What a tuner is, what it sees, and the one schedule that all tuners keep to."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,13 +9,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxmc.core.pytrees import PyTree, pytree
 
 # Fractions of a round of warm-up.
 SEARCH_ENDS = 0.4
 METRIC_ENDS = 0.8
+_LONGEST_FUSED_SUM = 32
 
 #: The kernel that a tuner belongs to, and whatever the tuner carries from step to step.
 Tuned = Any
@@ -40,11 +42,11 @@ class Clock:
 
     def stride(self, times: int) -> Array:
         """The gap between events that happen about `times` times in a round."""
-        return jnp.maximum(self.length // times, 1)
+        return jnp.maximum(lax.div(self.length, jnp.int32(times)), 1)
 
     def every(self, times: int) -> Array:
         """Whether this step is one of about `times` evenly spaced ones."""
-        return self.step % self.stride(times) == 0
+        return lax.rem(self.step, self.stride(times)) == 0
 
 
 @dataclass(frozen=True)
@@ -122,3 +124,10 @@ def tunable(kernel: Tuned, name: str) -> Any:
             f"can be tuned are {names}. Declare it without static(), or pass field= to the tuner."
         )
     return getattr(kernel, name)
+
+
+def mean(values: Array) -> Array:
+    """The mean over the last axis. XLA compiles three kernels for a long sum, and one for this."""
+    *lead, size = values.shape
+    width = math.gcd(size, _LONGEST_FUSED_SUM)
+    return values.reshape(*lead, size // width, width).sum((-2, -1), dtype=float) / size

@@ -27,6 +27,7 @@ _FLOATS = (np.float32, np.float64)
 _ELEMENTWISE = """
     abs add add_any and atan2 clamp complex div eq ge gt igamma igammac le lt max min mul ne
     nextafter or pow rem select_n shift_left shift_right_arithmetic shift_right_logical sub xor
+    jaxmc_threefry
 """
 # These name their axes from the front, so a trailing axis passes through them untouched.
 _UNAFFECTED = """
@@ -60,7 +61,12 @@ def _output(eqn: JaxprEqn) -> Any:
 
 def _elementwise(eqn: JaxprEqn, size: int, *args: Value) -> Array:
     shape = np.broadcast_shapes(*(arg.shape for arg in args))
-    return eqn.primitive.bind(*(arg.spread(size, shape) for arg in args), **eqn.params)
+    # Arithmetic takes a scalar as it is, which halves the operations to be traced.
+    takes_scalars = len(args) == 2 and eqn.primitive.name not in ("add_any", "select_n")
+    arrays = (
+        x.array if takes_scalars and not np.ndim(x.array) else x.spread(size, shape) for x in args
+    )
+    return eqn.primitive.bind(*arrays, **eqn.params)
 
 
 def _unaffected(eqn: JaxprEqn, size: int, *args: Value) -> Any:

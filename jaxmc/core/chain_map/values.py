@@ -12,15 +12,18 @@ from jaxmc.core.pytrees import PyTree, is_traced
 
 CHAIN_AXIS = "chains"
 HALF_CALL = "jaxmc_for_half"
+# Earlier CPU compilers drop barriers before fusing, but none fuses across a branch.
+_KEEPS_BARRIERS = jax.__version_info__ >= (0, 12, 2)
 
 
 def materialise(tree: PyTree) -> PyTree:
     """Compute these arrays once. XLA would otherwise repeat their recipe inside each consumer."""
-    if not is_traced(tree) or jax.default_backend() != "cpu":
-        return lax.optimization_barrier(tree) if is_traced(tree) else tree
-    # Some CPU compilers drop barriers before fusing, but none fuses across a branch.
+    if not is_traced(tree):
+        return tree
+    if _KEEPS_BARRIERS or jax.default_backend() != "cpu":
+        return lax.optimization_barrier(tree)
     always = lax.optimization_barrier(jnp.bool_(True))
-    return lax.cond(always, lambda: tree, lambda: jax.tree.map(jnp.zeros_like, tree))
+    return lax.cond(always, lambda: tree, lambda: lax.optimization_barrier(tree))
 
 
 def for_half(parity: Array, fn: Callable[[], PyTree]) -> PyTree:

@@ -23,6 +23,10 @@ Draw = Callable[[Noise, Target, PyTree], PyTree]
 # Moves over all chains, before sampling and at most after it. An sd that is 30% off shows in the
 # first, and one that is 10% off in the second.
 _FIRST_MOVES, _MOST_MOVES = 8192, 65_536
+#: Each move takes three draws and two densities.
+BALANCE_EVALUATIONS = 5 * (2 * _FIRST_MOVES + _MOST_MOVES)
+# Chains this many places back lend their values. They are beyond those that start together.
+_LENDERS = (5, 11)
 # Each chain looks this many times for mass beyond the draws.
 _NUM_EXCURSIONS = 8
 # This many steps further on, a density that means something is lower by at least this much.
@@ -60,8 +64,14 @@ def _split(target: Target, whole: PyTree) -> tuple[Target, PyTree]:
 
 def ratio_check(distribution: Any, noise: Noise, target: Target, position: PyTree) -> Check:
     """As a Metropolis-Hastings proposal, a full conditional has a ratio of exactly 1."""
-    drawn = jax.vmap(lambda i: blockwise.draw(distribution, noise.at(i)))(jnp.arange(2))
-    current = blockwise.in_form_of(jax.tree.map(lambda leaf: leaf[0], drawn), target, position)
+    form = jax.eval_shape(lambda: blockwise.draw(distribution, Noise.placeholder()))
+    current, count = blockwise.in_form_of(form, target, position), lax.axis_size(CHAIN_AXIS)
+    if count > max(_LENDERS) and all(map(is_float, jax.tree.leaves(form))):
+        # Any values will do, and those of other chains spare compiling the sampler again.
+        lenders = lax.axis_index(CHAIN_AXIS) - jnp.array(_LENDERS)
+        drawn = take(lax.all_gather(current, CHAIN_AXIS), lenders)
+    else:
+        drawn = jax.vmap(lambda i: blockwise.draw(distribution, noise.at(i)))(jnp.arange(2))
     values = jax.tree.map(lambda new, old: jnp.concatenate([new, old[None]]), drawn, current)
 
     def both_densities(value: Any) -> tuple[Array, Array, Array]:

@@ -1,6 +1,7 @@
 """Exact draws from a block's full conditional."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -147,3 +148,7 @@ class Conditional(ExactDraw):
 class ConditionalDraw(ExactDraw):
     def value(self, noise: Noise, target: Target, position: PyTree) -> Any:
         return target.call(self.fn, noise.key(), target.whole(position))
+
+    def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
+        spec = super().spec(target, position, num_chains)
+        return replace(spec, check_evaluations=checks.BALANCE_EVALUATIONS)
