@@ -32,7 +32,12 @@ ANSWERS = {
         "results.mean": "(5 + tables.sum(1)) / 7",
     },
     "long-runs": {"further.num_draws": "600", "streamed.draws['x']": "first.draws['x']"},
-    "writing-a-kernel": {"result.std": "1", "draws.std()": "1"},
+    "writing-a-kernel": {
+        "result.std": "1",
+        "draws.std()": "1",
+        "alone.mean['x']": "3",
+        "as_block.std['scale']": "0.75**0.5",
+    },
 }
 
 

@@ -1,5 +1,3 @@
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -201,20 +199,28 @@ def test_chains_do_not_stick_in_a_curved_tail():
     assert np.mean((np.array(sds) / 3 - 1) ** 2) ** 0.5 < 0.031
 
 
-def test_a_mild_funnel_that_hardly_diverges_is_reported(key):
-    """Its effects are logistic, so no reparameterisation applies. The neck holds about 1%."""
-    successes = np.random.default_rng(12).binomial(40, special.expit(np.linspace(-1.8, -0.2, 20)))
+@pytest.mark.slow
+@unconverged
+def test_a_mild_funnel_that_hardly_diverges_is_right_or_reported(key):
+    """Its effects are logistic, so no reparameterisation applies."""
+    successes = np.array([6, 6, 7, 8, 8, 9, 9, 10, 10, 11, 11, 12, 12, 13, 14, 15, 16, 17, 19, 21])
 
     def log_density(p):
-        effects = stats.logistic.logpdf(p["a"], p["mean"], 0.55 * p["sd"]).sum()
-        prior = stats.norm.logpdf(p["mean"], 0, 2) + stats.norm.logpdf(p["sd"]) + effects
-        return prior + (successes * p["a"] - 40 * jax.nn.softplus(p["a"])).sum()
+        effects = stats.logistic.logpdf(p["a"], -1, p["scale"]).sum() - p["scale"]
+        return effects + (successes * p["a"] - 40 * jax.nn.softplus(p["a"])).sum()
 
-    init, constraints = {"mean": 0.0, "sd": 1.0, "a": np.zeros(20)}, {"sd": jaxmc.positive}
-    with warnings.catch_warnings(action="ignore"):
-        results = [
-            jaxmc.sample(each, log_density, init, constraints=constraints, num_draws=500)
-            for each in jax.random.split(key, 8)
-        ]
-    print([(np.log(r.draws["sd"]).std(), r.stats["diverging"].mean(), kinds(r)) for r in results])
-    assert sum("sticky_chains" in kinds(result) for result in results) >= 4
+    logs, quantiles = np.linspace(-12, 1, 800), special.logit(np.linspace(0, 1, 2002)[1:-1])
+    a = -1 + np.exp(logs)[:, None, None] * quantiles
+    evidence = special.logsumexp(successes[:, None] * a - 40 * np.logaddexp(0, a), -1).sum(-1)
+    weights = special.softmax(evidence + logs - np.exp(logs))
+    exact = np.sqrt(weights @ (logs - weights @ logs) ** 2)
+
+    model = {"init": {"scale": 1.0, "a": np.zeros(20)}, "constraints": {"scale": jaxmc.positive}}
+    keys = jax.random.split(key, 12)
+    results = [jaxmc.sample(each, log_density, **model, num_draws=500) for each in keys]
+    errors = np.array([np.log(each.draws["scale"]).std() / exact - 1 for each in results])
+    print(exact, errors, [kinds(each) for each in results])
+    assert any(kinds(each) == {"sticky_chains"} for each in results)
+    assert all(
+        each.problems for each, error in zip(results, errors, strict=True) if abs(error) > 0.15
+    )

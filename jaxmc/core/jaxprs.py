@@ -29,6 +29,8 @@ CALLS = {
 }
 # What a `while` loop is taken to cost, in passes of its body: an ODE solver's usual step count.
 _ASSUMED_PASSES = 50
+# And a call of Python, for which there is no telling: some tens of microseconds.
+_CALLBACK_WORK = 1e5
 
 
 def trace(fn: Callable[..., Any], *examples: PyTree, **options: Any) -> Any:
@@ -207,6 +209,8 @@ def work(jaxpr: Jaxpr) -> float:
         if inner and not name.startswith("scatter"):
             passes = _ASSUMED_PASSES if name == "while" else eqn.params.get("length", 1)
             total += passes * max(inner)
+        elif "callback" in name:
+            total += _CALLBACK_WORK
         elif name in _PRODUCTS:
             rows = max(eqn.invars[0].aval.shape[-1:], default=1)
             cubic = math.sqrt(math.prod(sizes)) if name == "dot_general" else max(sizes) * rows

@@ -35,8 +35,8 @@ _RETREAT = 8
 # Unoptimised code compiles in half the time and runs about 20 times as slowly. Up to this many
 # numbers in a call of `sample`, that is a gain.
 _BRIEF_WORK = 3e7
-# Below this many numbers, handing them to JAX takes longer than NumPy's transposing.
-_LEAST_TRANSFERRED = 50_000
+# Transposing reads a cache line from each row of a buffer. This many lines stay in the cache.
+_ROWS_IN_CACHE = 256
 
 
 class HostExecutor(Executor):
@@ -49,7 +49,9 @@ class HostExecutor(Executor):
             self.program = jax.device_put(self.program)
         self._key = (signature((*self._inputs, self.chains)), self.mesh, settings.num_warmup > 0)
         self._spare_buffers: list[PyTree] = []
-        self._work = sum(jaxprs.work(each.jaxpr) for each in self.program.traces)
+        self.work = self._remember(
+            "work", lambda: 1 + sum(jaxprs.work(each.jaxpr) for each in self.program.traces)
+        )
 
     @cached_property
     def width(self) -> int:
@@ -68,7 +70,7 @@ class HostExecutor(Executor):
         self, name: Any, jit: Callable[[], Any], *args: PyTree, repeats: float
     ) -> Future[Any]:
         """`repeats` is about how many times the program evaluates the model in one call."""
-        is_brief = self._work * repeats < _BRIEF_WORK
+        is_brief = self.work * repeats < _BRIEF_WORK
         key = (name, signature(args))
         return remembered(key, lambda: compile_soon(jit(), *args, is_brief=is_brief))
 
@@ -92,6 +94,11 @@ class HostExecutor(Executor):
             "warm", lambda: self._jit(partial(programs.warm)), *args, repeats=math.inf
         )
 
+    @property
+    def _padding(self) -> int:
+        # Rows that are a power of two apart evict each other, which slows transposing threefold.
+        return 16 if self._is_on_cpu and self.mesh is None else 0
+
     @cached_property
     def _capacity(self) -> int:
         budget = _BUFFER_BYTES["cpu" if self._is_on_cpu else "other"]
@@ -105,7 +112,7 @@ class HostExecutor(Executor):
             return jax.ShapeDtypeStruct((*leaf.shape[:-1], self.width), leaf.dtype)
 
         chains = jax.tree.map(share, (self.begun[2], Segment.empty(self.layout, 1), self.chains))
-        buffers = self._buffers(self._capacity)
+        buffers = self._buffers(self._capacity, self._padding)
         args = (self.program, self.begun[0], *chains, _counters(0, 0, 0, 0), buffers)
         jit = partial(self._jit, self._draw, donate_argnums=6)
         return self._compile(("draw", self.settings.thin > 1), jit, *args, repeats=math.inf)
@@ -194,7 +201,7 @@ class HostExecutor(Executor):
                 pending = following and launch(states, segment, following)
                 draws = slice(current.offset, current.offset + current.length)
                 for out, buffer in zip(*map(jax.tree.leaves, (window, stored)), strict=False):
-                    out[first : first + size, draws] = _by_draw(buffer, current.length)[:size]
+                    _copy_draws(buffer, out[first : first + size, draws])
                 moments = moments.advance(segment, current.length)
                 self._spare_buffers.append(stored)
             return on_host((states, moments))
@@ -210,16 +217,17 @@ class HostExecutor(Executor):
         try:
             return self._spare_buffers.pop()
         except IndexError:
-            return jax.tree.map(lambda x: np.empty(x.shape, x.dtype), self._buffers(self._capacity))
+            return jax.tree.map(
+                lambda x: np.empty(x.shape, x.dtype), self._buffers(self._capacity, self._padding)
+            )
 
 
-def _by_draw(buffer: jax.Array, count: int) -> np.ndarray:
-    """The first draws of a buffer, led by (chain, draw)."""
-    view = np.moveaxis(np.asarray(buffer)[:count], -1, 0)
-    if view.size < _LEAST_TRANSFERRED:
-        return view
-    # JAX's transfer transposes several times as fast as NumPy does, and compiles nothing.
-    return np.asarray(jax.device_put(view, jax.local_devices(backend="cpu")[0]))
+def _copy_draws(buffer: jax.Array, out: np.ndarray) -> None:
+    """Fill `out`, which is led by (chain, draw), from the start of a buffer."""
+    source = np.moveaxis(np.asarray(buffer)[: out.shape[1], ..., : len(out)], -1, 0)
+    step = max(_ROWS_IN_CACHE // max(math.prod(out.shape[2:]), 1), 1)
+    for start in range(0, out.shape[1], step):
+        out[:, start : start + step] = source[:, start : start + step]
 
 
 def _counters(*values: AnyArray) -> list[np.ndarray]:

@@ -194,9 +194,9 @@ class Executor:
     def _draw(self) -> Callable[..., Any]:
         return partial(programs.draw, layout=self.layout, is_thinned=self.settings.thin > 1)
 
-    def _buffers(self, length: int) -> PyTree:
+    def _buffers(self, length: int, padding: int = 0) -> PyTree:
         def buffer(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((length, *leaf.shape, self.width), leaf.dtype)
+            return jax.ShapeDtypeStruct((length, *leaf.shape, self.width + padding), leaf.dtype)
 
         return (
             jax.tree.map(buffer, self.layout.per_draw.tree) if self.settings.stores_draws else None

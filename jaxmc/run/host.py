@@ -24,7 +24,9 @@ from jaxmc.storage.buffers import MemorySink
 from jaxmc.storage.store import Checkpoint
 
 _CHUNK_SECONDS = 0.4
-_FIRST_CHUNK, _CHUNK_GROWTH = 2, 16
+_CHUNK_GROWTH = 32
+# With one evaluation a step, the first chunk computes this many numbers: about ten milliseconds.
+_FIRST_WORK = 1e7
 # A run with no warm-up is inspected at this draw too, rather than only at its end.
 _INSPECTED_AT = 8192
 
@@ -66,7 +68,8 @@ class Host:
     def finish(self, run: Run, progress: bool | None) -> None:
         from tqdm import tqdm
 
-        self.run, chunk, reserved, elapsed = run, _FIRST_CHUNK, None, 0.0
+        self.run, reserved, elapsed = run, None, 0.0
+        chunk = max(int(_FIRST_WORK / (self.executor.work * self.settings.num_chains)), 2)
         self.executor.wait_for_program(not run.warmup.is_done)  # The bar does not time compiling.
         is_shown = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
         options: dict[str, Any] = {"delay": 0 if progress else 0.5, "leave": bool(progress)}

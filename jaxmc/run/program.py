@@ -235,7 +235,7 @@ def draw(
     layout: Layout,
     is_thinned: bool,
 ) -> tuple[ChainState, Segment, PyTree]:
-    """Take draws with the frozen kernel, into buffers shaped (draw, ..., chain) or None.
+    """Take draws with the frozen kernel, into buffers shaped (draw, ..., chain or more), if any.
 
     `counters` holds their number, the first one's iteration, the steps in each, and whether the
     segment starts afresh. They are traced so that one compilation serves chunks of any length.
@@ -276,7 +276,8 @@ def draw(
 
 
 def _put(index: Array, buffer: Array, value: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(buffer, value, index, 0, allow_negative_indices=False)
+    corner = (index, *[jnp.zeros_like(index)] * value.ndim)
+    return lax.dynamic_update_slice(buffer, value[None], corner, allow_negative_indices=False)
 
 
 def check_kernel(
