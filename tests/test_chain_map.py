@@ -13,6 +13,7 @@ from jax.interpreters import batching, mlir
 from jax.scipy import linalg, stats
 
 from jaxmc.core.chain_map import CHAIN_AXIS, for_half, map_chains, rules
+from jaxmc.core.threefry import threefry
 
 RNG = np.random.default_rng(0)
 MATRIX, LONG, GROUPS = RNG.normal(size=(40, 6)), RNG.normal(size=5003), RNG.integers(0, 6, 40)
@@ -286,7 +287,7 @@ def remaining_primitives(x):
         *(getattr(lax, name)(x, x) for name in binary.split()),
         *(lax.clamp(x, x, x), lax.shift_right_logical(whole, whole), jnp.unstack(x), same(x)),
         *((whole << 1) ^ (~whole >> 1) & 1, (x * 1j).real, (x * 1j).imag, x.min()),
-        *((x > 0).all(), (x > 0).any()),
+        *((x > 0).all(), (x > 0).any(), *threefry(*[(whole.astype("uint32"),) * 2] * 2)),
     ]
 
 

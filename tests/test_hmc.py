@@ -219,8 +219,7 @@ def test_a_mild_funnel_that_hardly_diverges_is_right_or_reported(key):
     keys = jax.random.split(key, 12)
     results = [jaxmc.sample(each, log_density, **model, num_draws=500) for each in keys]
     errors = np.array([np.log(each.draws["scale"]).std() / exact - 1 for each in results])
-    print(exact, errors, [kinds(each) for each in results])
     assert any(kinds(each) == {"sticky_chains"} for each in results)
     assert all(
-        each.problems for each, error in zip(results, errors, strict=True) if abs(error) > 0.15
+        each.problems for each, error in zip(results, errors, strict=True) if abs(error) > 0.12
     )

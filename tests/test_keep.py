@@ -48,6 +48,7 @@ def test_control_groups_limit_the_memory(groups, limits, expected, tmp_path, mon
     for name, text in {"cgroup": groups, **limits}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(str(text))
+    buffers._cgroup_limits.cache_clear()
     assert buffers.memory_bytes() == (expected or physical)
     with pytest.raises(MemoryError, match=r"^The chains need .* GB.*Take fewer\.$"):
         buffers.require_memory(expected or physical, "The chains", "Take fewer.")

@@ -153,8 +153,8 @@ class Verdict:
                     "sticky_chains",
                     f"Chains {listed(sticky)} were rejected far more often or longer than the "
                     f"rest{block}, so part of the posterior is too narrow for the steps and "
-                    f"is sampled badly.{self._sharpest(-acceptance)} Write hierarchical parts "
-                    "non-centred, or use jaxmc.hmc().",
+                    f"is sampled badly.{self._sharpest(-acceptance)} Write any hierarchical "
+                    "parts that are not Normal non-centred, or use jaxmc.hmc().",
                 )
 
     @property

@@ -151,7 +151,8 @@ class _Program:
         for name, site in sites.items():
             if site["type"] != "sample":
                 continue
-            terms, extra = site["fn"].log_prob(site["value"]), jnp.zeros(())
+            with jax.named_scope(site["name"]):
+                terms, extra = site["fn"].log_prob(site["value"]), jnp.zeros(())
             if name in self.mapped:
                 extra = _bijection(site).log_abs_det_jacobian(position[name], site["value"])
             if name in self.fillers:

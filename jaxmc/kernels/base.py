@@ -62,6 +62,8 @@ class Spec:
         group_size: How many consecutive chains read each other's positions.
         discrete: The type of each leaf that is moved as discrete, by its name.
         values: The values of each leaf that has finitely many, by its name.
+        scale_free: The names of the leaves whose steps are learned from nothing, so that the
+            coordinates may be changed to undo a funnel.
         summed: The stats that add up over repeated steps. The others are averaged.
         checks: Tests of what the user claimed. Each takes a `Noise` and the number of draws so
             far, and returns a `Check` or None.
@@ -76,6 +78,7 @@ class Spec:
     group_size: int = 1
     discrete: Mapping[str, type] = field(default_factory=dict)
     values: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    scale_free: tuple[str, ...] = ()
     summed: tuple[str, ...] = ()
     checks: tuple[Callable[[Noise, Array], Check | None], ...] = ()
     check_evaluations: int = 3000

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxmc.core.arguments import require_count
 from jaxmc.core.chain_map import CHAIN_AXIS, for_half, materialise
-from jaxmc.core.pytrees import PyTree, pytree, select, static
+from jaxmc.core.pytrees import PyTree, leaf_names, pytree, select, static
 from jaxmc.kernels.base import (
     Info,
     Kernel,
@@ -112,6 +112,7 @@ class Ensemble(CoordinateKernel):
             num_draws=min(600 + 300 * dimension, 20_000),
             num_chains=max(_LEAST_CHAINS, _LEAST_ENSEMBLES * size),
             group_size=size,
+            scale_free=tuple(leaf_names(position)),
             checks=(partial(self._check, target, position),),
         )
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxmc.core.arguments import require_count, require_positive
-from jaxmc.core.pytrees import PyTree, pytree, select, static
+from jaxmc.core.pytrees import PyTree, leaf_names, pytree, select, static
 from jaxmc.kernels.base import (
     Info,
     Kernel,
@@ -206,7 +206,8 @@ class Hmc(Kernel):
         lengths = (150 if dimension <= 50 else 200), 500
         if self.max_steps == 1:
             lengths = int(200 * dimension**0.3) + 100, int(700 * dimension**0.3)
-        return Spec(*lengths, summed=("num_gradients",))
+        names = tuple(leaf_names(position)) * ({"step_size", "metric"} <= set(self.learns))
+        return Spec(*lengths, scale_free=names, summed=("num_gradients",))
 
     def tuner(self, target: Target, position: PyTree) -> Tuner:
         tuners = [Tuner(lambda kernel, _: (kernel._filled(Coordinates(target, position)), None))]

@@ -1,6 +1,7 @@
 """Random-walk Metropolis with Gaussian steps."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxmc.core.arguments import require_positive
-from jaxmc.core.pytrees import PyTree, namespace, pytree
+from jaxmc.core.pytrees import PyTree, leaf_names, namespace, pytree
 from jaxmc.core.variables import quoted, require_known, variables
 from jaxmc.kernels.base import (
     Info,
@@ -72,7 +73,7 @@ class RandomWalk(LearnedSteps):
         return state, Info(stats, surplus)
 
     def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
-        return _spec(target, position)
+        return replace(_spec(target, position), scale_free=tuple(leaf_names(position)))
 
 
 @pytree(stored_as="fixed_random_walk")

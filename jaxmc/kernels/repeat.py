@@ -18,7 +18,7 @@ from jaxmc.kernels.base import (
 from jaxmc.kernels.custom import as_kernel, spec_of
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
-from jaxmc.tuning.tuner import Memory, Observation, Tuner
+from jaxmc.tuning.tuner import Tuner, nested
 
 
 def repeat(kernel: Any, times: int) -> Kernel:
@@ -59,16 +59,5 @@ class Repeat(Kernel):
         return spec_of(self.kernel, target, position, num_chains)
 
     def tuner(self, target: Target, position: PyTree) -> Tuner:
-        inner = self.kernel.tuner(target, position)
-
-        def init(kernel: Repeat, states: ChainState) -> tuple[Repeat, Memory]:
-            tuned, memory = inner.init(kernel.kernel, states)
-            return replace(kernel, kernel=tuned), memory
-
-        def update(kernel: Repeat, memory: Memory, seen: Observation) -> tuple[Repeat, Memory]:
-            assert inner.update is not None
-            last = replace(seen, stats=seen.feedback.stats, feedback=seen.feedback.feedback)
-            tuned, memory = inner.update(kernel.kernel, memory, last)
-            return replace(kernel, kernel=tuned), memory
-
-        return Tuner(init, update if inner.update else None)
+        # The feedback is the whole `Info` of the last step.
+        return nested(self.kernel.tuner(target, position), lambda x: replace(x, **vars(x.feedback)))

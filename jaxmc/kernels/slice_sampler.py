@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmc.core.pytrees import PyTree, pytree, select
+from jaxmc.core.pytrees import PyTree, leaf_names, pytree, select
 from jaxmc.kernels.base import (
     Info,
     Kernel,
@@ -66,7 +66,7 @@ class SliceSampler(LearnedSteps):
         return state, Info(stats, surplus)
 
     def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
-        return Spec(num_warmup=200, num_draws=500)
+        return Spec(num_warmup=200, num_draws=500, scale_free=tuple(leaf_names(position)))
 
 
 def _slice(noise: Noise, space: Coordinates, start: Point, direction: Array) -> _Search:

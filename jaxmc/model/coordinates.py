@@ -3,14 +3,18 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxmc.core.pytrees import PyTree, default_float, instances, is_float, leaf_names, pytree
 from jaxmc.model.constraints import Integers
+from jaxmc.model.data import cast
+from jaxmc.model.funnels import Factor, Funnel, funnels_of
 from jaxmc.model.target import Target
 
 T = TypeVar("T")
@@ -42,7 +46,7 @@ class Coordinates:
     """The map between positions shaped like `position` and vectors of `dimension` free numbers.
 
     A kernel that moves in them honours every constraint. Leaves flagged in `held` are left out,
-    and keep the values that they have in `position`.
+    and keep the values that they have in `position`. They undo any funnel that `sample` found.
     """
 
     def __init__(self, target: Target, position: PyTree, held: tuple[bool, ...] = ()) -> None:
@@ -60,27 +64,69 @@ class Coordinates:
                     "numbers. Give it a Gibbs block of its own with jaxmc.discrete or "
                     "jaxmc.integer_walk, or leave out kernel= to have that done."
                 )
+        names = {name: i for i, name in enumerate(leaf_names(position)) if i in self._free}
+        self._funnels = {
+            each: names[each.leaf_name]
+            for each in (funnels_of(target, position) if target.stand_ins else ())
+            if each.leaf_name in names
+            and np.shape(target.stand_ins.get(each.name)) == (2, *each.shape)
+        }
 
-    def _split(self, coordinates: Array) -> list[Array]:
+    def _split(self, coordinates: Array) -> dict[int, Array]:
         parts = lax.split(coordinates, self.sizes) if self.sizes else []
-        return [part.reshape(shape) for part, shape in zip(parts, self.shapes, strict=True)]
+        return dict(zip(self._free, map(jnp.reshape, parts, self.shapes), strict=True))
+
+    def _inputs(self, leaves: list[Array]) -> list[Array]:
+        whole = self.target.whole(jax.tree.unflatten(self._structure, leaves))
+        return jax.tree.leaves((whole, cast(self.target.data)))
+
+    def _factor(self, funnel: Funnel, leaves: list[Array]) -> Factor:
+        return funnel.factor(self._inputs(leaves), self.target.stand_ins[funnel.name])
 
     def unconstrain(self, position: PyTree, previous: Point | None = None) -> Array:
         """The coordinates of a position. What it leaves open is taken from `previous`."""
-        leaves, constraints = jax.tree.leaves(position), self._free.values()
-        parts = [constraint.unconstrain(leaves[i]) for i, constraint in self._free.items()]
-        if previous is not None and not all(each.is_bijective for each in constraints):
-            triples = zip(constraints, parts, self._split(previous.coordinates), strict=True)
-            parts = [each.carry_over(part, earlier) for each, part, earlier in triples]
-        return jnp.concatenate([*map(jnp.ravel, parts)] or [jnp.zeros(0, default_float())])
+        leaves = jax.tree.leaves(position)
+        parts = {i: constraint.unconstrain(leaves[i]) for i, constraint in self._free.items()}
+        if previous is not None and not all(each.is_bijective for each in self._free.values()):
+            earlier = self._split(previous.coordinates)
+            parts = {i: each.carry_over(parts[i], earlier[i]) for i, each in self._free.items()}
+        for funnel, i in self._funnels.items():
+            z = funnel.inverse(self._factor(funnel, leaves), funnel.read(parts[i]))
+            parts[i] = funnel.write(parts[i], z)
+        return jnp.concatenate([*map(jnp.ravel, parts.values())] or [jnp.zeros(0, default_float())])
 
     def constrain(self, coordinates: Array) -> tuple[PyTree, Array]:
         """The position at these coordinates, and the log Jacobian of the map."""
-        leaves, log_jacobian = list(self._leaves), jnp.zeros((), coordinates.dtype)
-        for (i, constraint), part in zip(self._free.items(), self._split(coordinates), strict=True):
-            leaves[i], term = constraint.constrain(part)
-            log_jacobian = log_jacobian + term
-        return jax.tree.unflatten(self._structure, leaves), log_jacobian
+        leaves, parts, jacobians = list(self._leaves), self._split(coordinates), {}
+        for i, constraint in self._free.items():
+            leaves[i], jacobians[i] = constraint.constrain(parts[i])
+        log_jacobian = jnp.zeros((), coordinates.dtype)
+        # A funnel reads only the variables before it, which are final by then.
+        for funnel, i in self._funnels.items():
+            x, term = funnel.forward(self._factor(funnel, leaves), funnel.read(parts[i]))
+            parts[i], log_jacobian = funnel.write(parts[i], x), log_jacobian + term
+            leaves[i], jacobians[i] = self._free[i].constrain(parts[i])
+        return jax.tree.unflatten(self._structure, leaves), sum(jacobians.values(), log_jacobian)
+
+    def misfits(self, point: Point) -> dict[str, tuple[Array, Array, Array]]:
+        # For each funnel: its effect, that effect's variance given the earlier variables, and what
+        # its stand-in leaves of the gradient, times that variance. A perfect fit leaves nothing.
+        assert point.gradient is not None
+        leaves, found = jax.tree.leaves(point.position), {}
+        white, left = (
+            self._split(point.coordinates),
+            self._split(point.gradient + point.coordinates),
+        )
+        for funnel, i in self._funnels.items():
+            plain = partial(funnel.forward, self._factor(funnel, leaves))
+
+            def effect(z: Array, funnel: Funnel = funnel, plain: Any = plain) -> Array:
+                return funnel.effect(self._inputs(leaves), plain(z)[0])
+
+            value, change = jax.linearize(effect, funnel.read(white[i]))
+            variance = sum(change(direction) ** 2 for direction in funnel.directions(value.dtype))
+            found[funnel.name] = value, variance, change(funnel.read(left[i]))
+        return found
 
     def point(self, coordinates: Array, *, with_gradient: bool = False) -> Point:
         """The point at these coordinates."""

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxmc.core.fingerprints import Traced
 from jaxmc.core.pytrees import (
     PyTree,
     all_finite,
@@ -20,8 +21,10 @@ from jaxmc.core.pytrees import (
 )
 from jaxmc.core.variables import describe, variables
 from jaxmc.model.coordinates import Coordinates
-from jaxmc.model.data import as_position, missing_values
+from jaxmc.model.data import as_position, cast, missing_values
 from jaxmc.model.target import Target
+from jaxmc.model.terms.blame import culprit
+from jaxmc.model.terms.sums import Terms
 from jaxmc.noise import Noise
 
 #: Consecutive chains that start close together, so that a memory of the start can be detected.
@@ -202,7 +205,10 @@ def bad_start(target: Target, positions: PyTree, log_densities: np.ndarray) -> V
                 f"{name} must be {constraint!r}, but is not at {where}. Start it inside."
             )
     mend = "Start where the density is finite, and declare any limits in constraints=."
-    pairs = zip(names, leaves, strict=True)
+    assert isinstance(target.function, Traced)
+    terms = Terms(target.function, len(leaves))
+    blamed = culprit(terms, jax.tree.leaves((position, cast(target.data))))
+    pairs = [(names[index], leaves[index]) for index in blamed.leaves]
     if missing := missing_values(target.data):
         mend = f"{'; '.join(missing)}. Drop or fill the missing values."
     elif log_densities[chain] == np.inf:
@@ -210,4 +216,8 @@ def bad_start(target: Target, positions: PyTree, log_densities: np.ndarray) -> V
     elif suspect := next((n for n, x in pairs if x.dtype.kind == "f" and (x <= 0).any()), None):
         declared = f'{{"{suspect}": jaxmc.positive}}' if variables(position) else "jaxmc.positive"
         mend = f"If {suspect} must be positive, pass constraints={declared} and start it above 0."
-    return ValueError(f"log_density is {log_densities[chain]} at {where}. {mend}")
+    elif blamed.description and not blamed.leaves:
+        mend = "No variable has a part in that, so look at the data there."
+    return ValueError(
+        f"log_density is {log_densities[chain]} at {where}.{blamed.description} {mend}"
+    )

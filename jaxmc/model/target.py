@@ -16,6 +16,11 @@ from jaxmc.core.variables import quoted, require_known, variables, with_variable
 from jaxmc.model.constraints import Constraint, real
 from jaxmc.model.data import clean_data, unwrap
 
+_CHILDREN = ("data", "constraints", "given", "temperature", "progress", "stand_ins")
+
+#: For a funnel, the precision and the linear coefficient of a Gaussian, stacked.
+StandIn = Array
+
 
 @pytree
 class Temperature:
@@ -52,16 +57,18 @@ class Target:
         self.temperature: Temperature | None = None
         #: While a kernel is being tuned, the share of this round of warm-up that is done.
         self.progress: Array | None = None
+        #: The funnels that coordinates undo, by name.
+        self.stand_ins: dict[str, StandIn] = {}
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    def tree_flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
         fixed = (Opaque(self.function), self.names, self.is_bare)
-        return (self.data, self.constraints, self.given, self.temperature, self.progress), fixed
+        return [getattr(self, name) for name in _CHILDREN], fixed
 
     @classmethod
-    def tree_unflatten(cls, fixed: tuple[Any, ...], leaves: tuple[Any, ...]) -> "Target":
+    def tree_unflatten(cls, fixed: tuple[Any, ...], children: list[Any]) -> "Target":
         target = object.__new__(cls)
         target.function, target.names, target.is_bare = fixed[0].value, *fixed[1:]
-        target.data, target.constraints, target.given, target.temperature, target.progress = leaves
+        vars(target).update(zip(_CHILDREN, children, strict=True))
         return target
 
     def replace(self, **changes: Any) -> "Target":

@@ -115,7 +115,9 @@ class HostExecutor(Executor):
         buffers = self._buffers(self._capacity, self._padding)
         args = (self.program, self.begun[0], *chains, _counters(0, 0, 0, 0), buffers)
         jit = partial(self._jit, self._draw, donate_argnums=6)
-        return self._compile(("draw", self.settings.thin > 1), jit, *args, repeats=math.inf)
+        return self._compile(
+            ("draw", self.settings.thin > 1, self.layout.stats), jit, *args, repeats=math.inf
+        )
 
     def compile_ahead(self, is_new: bool, is_warming: bool) -> None:
         """Start compiling the large programs, the slowest first."""

@@ -37,6 +37,7 @@ class Model:
     start: Start
     kernel: Kernel | None
     keep: Callable[..., PyTree] | None
+    reparameterize: bool = False
 
 
 def read_model(

@@ -124,7 +124,7 @@ class Executor:
         if not same_structure(target.data, self.program.target.data):
             target = target.replace(data=fix_integers(target.data))
         with precision(True):
-            target, kernel = cast(on_host((target, self.model.kernel or self.setup.kernel)))
+            target, kernel = cast(on_host((target, self.setup.kernel)))
         target = target.replace(function=traced.target.function)
         program = replace(traced, target=target, noise=self.program.noise)
         return replace(self.setup, program=program, kernel=kernel)

@@ -33,13 +33,14 @@ from jaxmc.core.pytrees import (
 from jaxmc.kernels.base import ChainState, Info, Kernel, Spec, Stats, typed_position
 from jaxmc.kernels.custom import spec_of
 from jaxmc.kernels.default import default_kernel
+from jaxmc.kernels.reparameterized import with_funnels_undone
 from jaxmc.model.data import cast, fix_integers, missing_values, text_columns
 from jaxmc.model.findings import Check
 from jaxmc.model.starts import Drawn, Start
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
 from jaxmc.run.config import DEVICE_AXIS, Model
-from jaxmc.state.layout import Layout, stored_stats
+from jaxmc.state.layout import Layout, restricted, stored_stats
 from jaxmc.state.moments import Segment
 from jaxmc.tuning.tuner import Clock, Memory, Observation
 
@@ -130,6 +131,9 @@ def _set_up(
         unit = spec.group_size * (mesh.size if mesh else 1)
         num_chains = -(-spec.num_chains // unit) * unit
         spec = spec_of(kernel, target, position, num_chains)
+
+    if model.reparameterize:
+        kernel = with_funnels_undone(kernel, spec, target, position, num_chains)
 
     def user_code(target: Target, position: PyTree, kernel: Kernel, noise: Noise) -> PyTree:
         return [call(noise) for call in spec_of(kernel, target, position, num_chains).user_code]
@@ -248,7 +252,8 @@ def draw(
 
     def once(states: ChainState, iteration: Array) -> tuple[ChainState, Stats, Array]:
         states, info = program.map(partial(move, program, kernel, iteration), chains, states)
-        return states, stored_stats(info.stats, 1), rows((info.stats, jnp.zeros((0, chains.size))))
+        stats = restricted(info.stats, layout.stats.tree)
+        return states, stored_stats(stats, 1), rows((stats, jnp.zeros((0, chains.size))))
 
     def thinned(states: ChainState, index: Array) -> tuple[ChainState, Stats, Array]:
         def further(offset: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -22,11 +22,12 @@ from jaxmc.core.pytrees import (
     take,
 )
 from jaxmc.kernels.base import Judge, Kernel
+from jaxmc.kernels.reparameterized import Reparameterized
 from jaxmc.model.data import fix_integers
 from jaxmc.model.findings import Problem
 from jaxmc.model.target import Target
 from jaxmc.run.config import Model
-from jaxmc.state.layout import Layout, unwrapped
+from jaxmc.state.layout import Layout, restricted, unwrapped
 from jaxmc.state.run import Run, Settings
 from jaxmc.storage import store
 from jaxmc.storage.arviz_export import to_arviz
@@ -81,6 +82,13 @@ class Result:
     def kernel(self) -> Kernel:
         """The tuned kernel. Pass it to `sample` again, or step it in a loop of your own."""
         return self.run.kernel
+
+    @property
+    def reparameterized(self) -> tuple[str, ...]:
+        """The variables that were sampled in other coordinates, to undo a funnel."""
+        return tuple(
+            name for each in instances(self.kernel, Reparameterized) for name in each.stand_ins
+        )
 
     @property
     def num_draws(self) -> Any:
@@ -250,7 +258,7 @@ class Result:
         """The draws and per-draw stats, or None if there are none."""
         if self.draws is None:
             return None
-        return self.draws, _restrict(self.stats, self.layout.per_draw.tree[1])
+        return self.draws, restricted(self.stats, self.layout.per_draw.tree[1])
 
     def __repr__(self) -> str:
         if (
@@ -275,7 +283,3 @@ def _overlay(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
         else top.get(name, value)
         for name, value in base.items()
     }
-
-
-def _restrict(stats: dict[str, Any], like: dict[str, Any]) -> dict[str, Any]:
-    return {k: _restrict(stats[k], v) if isinstance(v, dict) else stats[k] for k, v in like.items()}

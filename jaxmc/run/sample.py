@@ -52,6 +52,7 @@ def sample(
     devices: Any = None,
     target_ess: float | None = None,
     max_seconds: float | None = None,
+    reparameterize: bool = True,
 ) -> Result:
     """Draw from a density with many Markov chains at once, and check the outcome.
 
@@ -81,6 +82,7 @@ def sample(
         devices: A list of devices, a count or "all", to share the chains among.
         target_ess: Sample until every variable has this many effective draws, up to `num_draws`.
         max_seconds: Stop after about this long, compiling and warm-up included.
+        reparameterize: Whether to undo the funnels of a hierarchical model, in warm-up.
     """
     model = config.read_model(log_density, init, kernel, data, constraints, keep)
     request = Request(
@@ -96,6 +98,7 @@ def sample(
         progress=progress,
         checkpoint=checkpoint,
     )
+    model = replace(model, reparameterize=bool(reparameterize) and request.num_warmup != 0)
     noise = config.read_key(key)
     if _is_transformed():
         return _sample_transformed(model, noise, request)
@@ -187,7 +190,7 @@ def resume(
     model = result.model
     if model is None or any(part is not None for part in given):
         model = _model_for(result, *given)
-    settings = result.settings
+    model, settings = replace(model, reparameterize=bool(result.reparameterized)), result.settings
     request = Request(
         num_chains=settings.num_chains,
         num_warmup=settings.num_warmup,

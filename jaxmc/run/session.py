@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxmc.checks.goal import Goal
 from jaxmc.core.jaxprs import calls_back
-from jaxmc.core.pytrees import PyTree, on_host, precision
+from jaxmc.core.pytrees import PyTree, instances, on_host, precision
+from jaxmc.kernels.reparameterized import Reparameterized
 from jaxmc.model.data import overflows
 from jaxmc.noise import Noise
 from jaxmc.run.compiled import HostExecutor
@@ -17,6 +18,7 @@ from jaxmc.run.config import Model, Request
 from jaxmc.run.host import Host, NeedsFloat64
 from jaxmc.run.program import Setup, log_densities, set_up
 from jaxmc.run.result import Result
+from jaxmc.state.layout import Layout
 from jaxmc.state.run import Run
 from jaxmc.storage import identity
 from jaxmc.storage.buffers import MemorySink, as_returned, require_fits
@@ -87,6 +89,9 @@ class Session:
 
     def _sample(self) -> None:
         request, saved = self.request, self._checkpoint.read() if self._checkpoint else None
+        if saved and not instances(saved.run.kernel, Reparameterized):
+            # A run goes on in the coordinates that it began in.
+            self.model = replace(self.model, reparameterize=False)
         is_double = jax.enable_x64.value if request.is_double is None else request.is_double
         may_upgrade = request.is_double is None and not is_double
         with precision(is_double):
@@ -115,13 +120,15 @@ class Session:
             executor, hashes = HostExecutor(self.model, setup, settings), self._identify(setup)
             is_warming = not saved.run.warmup.is_done if saved else settings.num_warmup > 0
             executor.require_memory()
+            if saved:
+                where = f"The checkpoint at {request.checkpoint}"
+                identity.require_same(saved.run.identity, hashes, set(), where)
+                _adopt_layout(executor, saved.layout, where)
             executor.compile_ahead(saved is None, is_warming)
             goal = request.goal(setup.spec, executor.layout, settings)
             host = self._new_host(executor, goal, None, may_upgrade)
             if saved:
-                where = f"The checkpoint at {request.checkpoint}"
                 identity.require_same_call(saved, settings, self.noise, goal.most_draws, where)
-                identity.require_same(saved.run.identity, hashes, set(), where)
                 run = _continued(executor, saved.run, hashes, is_warming or goal.may_discard, where)
                 if goal.num_draws == goal.most_draws:
                     run = replace(run, goal=np.asarray(goal.num_draws))
@@ -149,8 +156,7 @@ class Session:
             identity.require_same(run.identity, hashes, ignored, "This run")
             request.require_even_shares(settings)
             executor = HostExecutor(self.model, setup, settings)
-            if executor.layout.kept.leaves != result.layout.kept.leaves:
-                raise ValueError("This run was made with a different keep or init. Pass the same.")
+            _adopt_layout(executor, result.layout, "This run")
             executor.compile_ahead(False, not run.warmup.is_done)
             goal = request.goal(setup.spec, executor.layout, settings, int(run.moments.count))
             run = _continued(executor, run, hashes, not run.warmup.is_done, "This run")
@@ -188,6 +194,15 @@ class Session:
             sink = MemorySink(shapes, settings.num_chains, earlier)
         self._host = Host(executor, goal, sink, self._checkpoint, may_upgrade)
         return self._host
+
+
+def _adopt_layout(executor: HostExecutor, stored: Layout, where: str) -> None:
+    """Go on with the stats that a stored run has, though its kernel may report more by now."""
+    if executor.layout.kept.leaves != stored.kept.leaves:
+        raise ValueError(f"{where} was made with a different keep or init. Pass the same.")
+    if not set(stored.stats.names) <= set(executor.layout.stats.names):
+        raise ValueError(f"{where} was made with a different kernel. Pass the same as before.")
+    executor.layout = replace(executor.layout, stats=stored.stats)
 
 
 def _continued(

@@ -137,3 +137,10 @@ def unwrapped(draws: PyTree, layout: Layout, mean: PyTree) -> PyTree:
         low = np.asarray(means[index]) - period / 2
         leaves[index] = low + (np.asarray(leaves[index]) - low) % period
     return layout.kept.structure.unflatten(leaves)
+
+
+def restricted(stats: dict[str, Any], like: dict[str, Any]) -> dict[str, Any]:
+    """Those of the stats that `like` has too."""
+    return {
+        k: restricted(stats[k], x) if isinstance(x, dict) else stats[k] for k, x in like.items()
+    }

@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxmc.core.fingerprints import Traced, digest_arrays
 from jaxmc.core.pytrees import AnyArray, PyTree, stored_name
-from jaxmc.kernels.base import Kernel
 from jaxmc.model.data import Fixed, cast
 from jaxmc.noise import Noise
 from jaxmc.state.run import Run, Settings
@@ -36,7 +35,7 @@ def _outline(node: Any) -> Any:
     if isinstance(node, Fixed):
         return node.value if isinstance(node.value, str) else None
     if dataclasses.is_dataclass(node):
-        return next(filter(None, map(stored_name, type(node).__mro__)), ""), [
+        return next(filter(None, map(stored_name, type(node).__mro__)), type(node).__name__), [
             _outline(getattr(node, f.name)) for f in dataclasses.fields(node)
         ]
     if isinstance(node, dict):
@@ -118,7 +117,6 @@ def require_same_call(
 def refill(like: PyTree, stored: PyTree) -> PyTree:
     """The stored numbers in the structure of `like`, or None if they do not fit it."""
     wanted, leaves = jax.tree.leaves(like), state_leaves(stored)
-    is_alike = not isinstance(stored, Kernel) or _outline(stored) == _outline(like)
-    if not is_alike or [x.shape for x in wanted] != [x.shape for x in leaves]:
+    if [x.shape for x in wanted] != [x.shape for x in leaves]:
         return None
     return jax.tree.unflatten(jax.tree.structure(like), leaves)

@@ -114,6 +114,21 @@ def chain(*tuners: Tuner) -> Tuner:
     return Tuner(init, update if any(tuner.update for tuner in tuners) else None)
 
 
+def nested(inner: Tuner, view: Callable[[Observation], Observation] = lambda seen: seen) -> Tuner:
+    """A tuner for a kernel that holds another as its field `kernel`."""
+
+    def init(outer: Tuned, states: PyTree) -> tuple[Tuned, Memory]:
+        kernel, memory = inner.init(outer.kernel, states)
+        return dataclasses.replace(outer, kernel=kernel), memory
+
+    def update(outer: Tuned, memory: Memory, seen: Observation) -> tuple[Tuned, Memory]:
+        assert inner.update is not None
+        kernel, memory = inner.update(outer.kernel, memory, view(seen))
+        return dataclasses.replace(outer, kernel=kernel), memory
+
+    return Tuner(init, update if inner.update else None)
+
+
 def tunable(kernel: Tuned, name: str) -> Any:
     """The value of the field that a tuner is to learn."""
     fields = dataclasses.fields(kernel) if dataclasses.is_dataclass(kernel) else ()

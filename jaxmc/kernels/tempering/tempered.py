@@ -203,7 +203,9 @@ class Tempered(Kernel, LadderJudge):
             return reference.log_density(target, reference.draw(noise, target, position))
 
         # A state needs a few hundred steps to cross the ladder and come back.
-        return inner | Spec(num_warmup=25 * self.num_levels, user_code=(user_code,))
+        spec = inner | Spec(num_warmup=25 * self.num_levels, user_code=(user_code,))
+        # One map cannot suit every temperature.
+        return replace(spec, scale_free=())
 
     def tuner(self, target: Target, position: PyTree) -> Tuner:
         inner = self._target_level().tuner(target, position)

@@ -1,0 +1,146 @@
+"""Run a kernel in coordinates that undo a model's funnels, and fit those in warm-up."""
+
+import contextlib
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxmc.core import jaxprs
+from jaxmc.core.chain_map import map_chains
+from jaxmc.core.fingerprints import Traced
+from jaxmc.core.pytrees import PyTree, default_float, leaf_names, pytree, shapes_of
+from jaxmc.kernels.base import ChainState, Info, Kernel, Spec
+from jaxmc.kernels.custom import spec_of
+from jaxmc.model.coordinates import Coordinates, Point
+from jaxmc.model.funnels import funnels_of
+from jaxmc.model.target import StandIn, Target
+from jaxmc.noise import Noise
+from jaxmc.tuning.tuner import Memory, Observation, Tuner, chain, mean, nested
+
+# The maps are refitted this often in a round, until the metric needs them to hold still.
+_FITS_PER_ROUND, _FITTING_ENDS = 16, 0.55
+# Fewer chains than this cannot place a Gaussian.
+_LEAST_CHAINS = 4
+
+
+def with_funnels_undone(
+    kernel: Kernel, spec: Spec, target: Target, position: PyTree, num_chains: int
+) -> Kernel:
+    """The kernel itself, unless there is a funnel among the variables whose steps it learns."""
+    if not (spec.scale_free and target.function) or isinstance(kernel, Reparameterized):
+        return kernel
+    funnels = [each for each in funnels_of(target, position) if each.leaf_name in spec.scale_free]
+    if not funnels or num_chains < _LEAST_CHAINS or not _has_gradient(target, position, spec):
+        return kernel
+    blank = {each.name: np.zeros((2, *each.shape), default_float()) for each in funnels}
+    return Reparameterized(kernel, blank, np.asarray(False))
+
+
+def _has_gradient(target: Target, position: PyTree, spec: Spec) -> bool:
+    def attempt() -> bool:
+        space = Coordinates(
+            target, position, tuple(x in spec.discrete for x in leaf_names(position))
+        )
+        with contextlib.suppress(ValueError):
+            return bool(jax.eval_shape(lambda: space.gradient(jnp.zeros(space.dimension))))
+        return False
+
+    assert isinstance(target.function, Traced)
+    names = {eqn.primitive.name for _, eqn in jaxprs.equations(target.function.jaxpr)}
+    return not any(name == "while" or "callback" in name for name in names) or attempt()
+
+
+@pytree(stored_as="reparameterized")
+class Reparameterized(Kernel):
+    """`is_refitted` says that the states' coordinates are still those of the last stand-ins."""
+
+    kernel: Kernel
+    stand_ins: dict[str, StandIn]
+    is_refitted: Array
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "kernel":
+            raise AttributeError(name)
+        return getattr(self.kernel, name)
+
+    def repaired(self, target: Target, position: PyTree) -> Target:
+        """The target as the inner kernel sees it."""
+        if not isinstance(target.function, Traced) and target.function is not None:
+            whole = shapes_of(target.whole(position))
+            target = target.replace(function=target.traced(target.function, whole))
+        return target.replace(stand_ins=self.stand_ins)
+
+    def enter(
+        self,
+        target: Target,
+        position: PyTree,
+        previous: ChainState = None,
+        log_density: Array | None = None,
+    ) -> ChainState:
+        return self.kernel.enter(self.repaired(target, position), position, previous, log_density)
+
+    def move(self, noise: Noise, target: Target, state: ChainState) -> tuple[ChainState, Info]:
+        target = self.repaired(target, state.position)
+        if target.progress is not None:
+            enter = partial(self.kernel.enter, target, state.position, state, state.log_density)
+            state = lax.cond(self.is_refitted, enter, lambda: state)
+        return self.kernel.move(noise, target, state)
+
+    def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
+        return spec_of(self.kernel, target, position, num_chains)
+
+    def tuner(self, target: Target, position: PyTree) -> Tuner:
+        inner = nested(self.kernel.tuner(target, position))
+
+        def update(
+            self: Reparameterized, memory: Memory, seen: Observation
+        ) -> tuple[Kernel, Memory]:
+            clock = seen.clock
+            is_due = (
+                clock.every(_FITS_PER_ROUND) & (clock.step > 0) & (clock.fraction < _FITTING_ENDS)
+            )
+            refit = partial(self._refit, self.repaired(target, position), seen.states)
+            stand_ins = lax.cond(is_due, refit, lambda: self.stand_ins)
+            return replace(self, stand_ins=stand_ins, is_refitted=is_due), memory
+
+        return chain(inner, Tuner(update=update))
+
+    def _refit(self, target: Target, states: ChainState) -> dict[str, StandIn]:
+        def measure(state: ChainState) -> dict[str, tuple[Array, Array, Array]]:
+            discrete = self.kernel.spec(target, state.position, None).discrete
+            held = tuple(name in discrete for name in leaf_names(state.position))
+            space = Coordinates(target, state.position, held)
+            if not isinstance(state, Point) or state.gradient is None:
+                state = space.enter(state.position, with_gradient=True)
+            return space.misfits(state)
+
+        measured = map_chains(measure, states)
+        return {
+            name: _fit(old, *measured[name]) if name in measured else old
+            for name, old in self.stand_ins.items()
+        }
+
+
+def _fit(old: StandIn, effects: Array, weights: Array, misfits: Array) -> StandIn:
+    """The Gaussian whose gradient has the mean and spread of the rest of the density's.
+
+    A chain counts by its effect's variance given the earlier variables, which is what an error in
+    the gradient is multiplied by in the sampler's coordinates. `misfits` are so weighted already.
+    """
+    usable = jnp.isfinite(effects + weights + misfits) & (weights > 0)
+    slopes = misfits / weights + old[1][..., None] - old[0][..., None] * effects
+    points = jnp.where(usable, jnp.stack([effects, slopes]), 0)
+    weights = jnp.where(usable, weights, 0)
+    weights = weights / mean(weights)[..., None]
+    centre = mean(weights * points)
+    x, g = points - centre[..., None]
+    # A regression slope would vanish where other effects make up for this one; the ratio does not.
+    spread, steepness = mean(weights * jnp.stack([x * x, g * g]))
+    precision = jnp.sqrt(steepness / spread)
+    fitted = jnp.stack([precision, precision * centre[0] + centre[1]])
+    return jnp.where(jnp.isfinite(fitted).all(0), fitted, old)

@@ -1,0 +1,129 @@
+"""Coordinates in which a hierarchical model has no funnel.
+
+Given the earlier variables, a group's own terms are quadratic. The rest of the density is stood in
+for by a Gaussian in the group's effect, which warm-up fits. Together they make a Gaussian with
+precision L L' and linear coefficient b, and the sampler moves in z = L' x - b / L. With nothing
+from the rest that is the non-centred form, and where the data dominates, the centred one. Each
+element passes between the two as its scale changes (compare Kleppe 2019 and Gorinova et al. 2020).
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmc.core.cache import remembered
+from jaxmc.core.fingerprints import Traced
+from jaxmc.core.graph import Node, evaluate
+from jaxmc.core.pytrees import PyTree, leaf_names
+from jaxmc.model.target import StandIn, Target
+from jaxmc.model.terms.groups import Group, find_groups
+from jaxmc.model.terms.sums import Terms
+
+#: A small lower triangular matrix, by rows, and a vector. Their entries run over a group's blocks.
+Factor = tuple[list[list[Array]], list[Array]]
+
+
+class Funnel:
+    """One group's map. `leaves` are always those of the whole position and then of the data."""
+
+    def __init__(self, terms: Terms, group: Group, leaf_name: str) -> None:
+        self.terms, self.group, self.leaf_name = terms, group, leaf_name
+        self.indices = group.variable.indices
+        self.is_whole = self.indices.size == terms.leaves[group.variable.leaf].size
+        self.name = leaf_name + f"[{self.indices.flat[0]}:]" * (not self.is_whole)
+        self.shape = group.effect.shape if group.effect else self.indices.shape
+        # Jitted, so that it is traced and differentiated once however often it is used.
+        self.factor = jax.jit(self._factor)
+
+    def read(self, leaf: Array) -> Array:
+        """The group's part of an array that is shaped like its leaf."""
+        return (leaf if self.is_whole else leaf.ravel()[self.indices]).reshape(self.indices.shape)
+
+    def write(self, leaf: Array, values: Array) -> Array:
+        if self.is_whole:
+            return values.reshape(leaf.shape)
+        return leaf.ravel().at[self.indices].set(values, unique_indices=True).reshape(leaf.shape)
+
+    def _known(self, leaves: list[Array], x: Array) -> dict[Node, Any]:
+        variable = self.group.variable
+        value = jnp.exp(x) if variable.is_logged else x
+        known = dict(zip(self.terms.graph.inputs, leaves, strict=True))
+        return known | {root: value.reshape(root.shape) for root in variable.roots}
+
+    def effect(self, leaves: list[Array], x: Array) -> Array:
+        """What the rest of the density sees of the group, whose plain coordinates are `x`."""
+        return evaluate([self.group.effect], self._known(leaves, x))[0] if self.group.effect else x
+
+    def _factor(self, leaves: list[Array], stand_in: StandIn) -> Factor:
+        """L, and b / L. Whatever they come to, they are finite and L has a positive diagonal."""
+
+        def log_density(x: Array) -> Array:
+            effect, own = (
+                self.effect(leaves, x),
+                self.terms.total(self.group.terms, self._known(leaves, x)),
+            )
+            return own + (effect * (stand_in[1] - stand_in[0] * effect / 2)).sum()
+
+        dtype = self.group.variable.roots[0].aval.dtype
+        slope, bend = jax.linearize(jax.grad(log_density), np.zeros(self.indices.shape, dtype))
+        rows = [self._entries(-bend(direction)) for direction in self.directions(dtype)]
+        lower: list[list[Array]] = []
+        for i, row in enumerate(rows):
+            lower.append(_solve(lower, row[:i]))
+            pivot = row[i] - sum(entry**2 for entry in lower[i])
+            lower[i].append(jnp.where((pivot > 0) & (pivot < jnp.inf), pivot, 1) ** 0.5)
+        return lower, _solve(lower, self._entries(slope))
+
+    def directions(self, dtype: np.dtype) -> list[np.ndarray]:
+        """For each place in a block, an array that is 1 at that place of every block."""
+        places = (
+            np.indices(self.indices.shape)[self._axis] if self.group.block > 1 else 0 * self.indices
+        )
+        return [np.asarray(places == place, dtype) for place in range(self.group.block)]
+
+    @property
+    def _axis(self) -> int:
+        return max(axis for axis, size in enumerate(self.indices.shape) if size == self.group.block)
+
+    def _entries(self, x: Array) -> list[Array]:
+        return list(jnp.unstack(x, axis=self._axis)) if self.group.block > 1 else [x]
+
+    def forward(self, factor: Factor, z: Array) -> tuple[Array, Array]:
+        """The plain coordinates, and the log Jacobian."""
+        (lower, centre), white = factor, self._entries(z)
+        x: dict[int, Array] = {}
+        for i in reversed(range(len(lower))):
+            x[i] = (white[i] + centre[i] - sum(lower[j][i] * x[j] for j in x)) / lower[i][i]
+        joined = jnp.stack([x[i] for i in sorted(x)], self._axis) if len(x) > 1 else x[0]
+        return joined, -sum(jnp.log(row[-1]) for row in lower).sum()
+
+    def inverse(self, factor: Factor, x: Array) -> Array:
+        (lower, centre), plain = factor, self._entries(x)
+        size = len(lower)
+        z = [sum(lower[j][i] * plain[j] for j in range(i, size)) - centre[i] for i in range(size)]
+        return jnp.stack(z, self._axis) if size > 1 else z[0]
+
+
+def _solve(lower: list[list[Array]], vector: list[Array]) -> list[Array]:
+    solved: list[Array] = []
+    for row, entry in zip(lower, vector, strict=True):
+        value = (entry - sum(a * b for a, b in zip(row, solved, strict=False))) / row[-1]
+        solved.append(jnp.where(jnp.isfinite(value), value, 0))
+    return solved
+
+
+def funnels_of(target: Target, position: PyTree) -> list[Funnel]:
+    """The funnels of a traced density, each after those that it depends on."""
+    density, whole = target.function, target.whole(position)
+    assert isinstance(density, Traced)
+    constraints = target.replace(is_bare=False).constraints_of(whole)
+
+    def find() -> list[Funnel]:
+        terms, names = Terms(density, len(constraints)), leaf_names(whole)
+        return [Funnel(terms, x, names[x.variable.leaf]) for x in find_groups(terms, constraints)]
+
+    key = ("funnels", density, *leaf_names(whole), *map(type, constraints))
+    return find() if density.closes_over_tracers else remembered(key, find)

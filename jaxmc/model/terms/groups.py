@@ -1,0 +1,201 @@
+"""Find the variables that are Gaussian given the others, with a scale that depends on them.
+
+Only speed rests on what is found here. A group's map reads nothing but earlier variables, so it is
+one-to-one even if its terms are not what they seem.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmc.core.graph import Node
+from jaxmc.model.constraints import Constraint, Positive, Real
+from jaxmc.model.terms.sums import MOVES, Term, Terms
+
+# Correlated effects are factorised by unrolled arithmetic, which suits only small blocks.
+_LARGEST_BLOCK = 6
+# A leaf that is read in more slices than this counts as one variable.
+_MOST_SLICES = 32
+_MATRIX_PRODUCTS = ("dot_general", "triangular_solve", "custom_linear_solve")
+
+
+@dataclass(frozen=True, eq=False)
+class Variable:
+    """A leaf, or a fixed slice of one. `indices` are its places in the flattened leaf."""
+
+    leaf: int
+    indices: np.ndarray
+    roots: list[Node]
+    is_logged: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """`terms` are at most quadratic in the variable's coordinates, and tie `block` of them at most.
+
+    The rest of the density sees the variable through `effect`, as in `mu + tau * z`; None stands
+    for the coordinates themselves.
+    """
+
+    variable: Variable
+    terms: list[Term]
+    effect: Node | None
+    block: int
+
+
+class _Form(NamedTuple):
+    """How a value depends on a variable's coordinates, element by element.
+
+    Degree 0 is the exponential of a linear value. It `is_scaled` if other variables multiply it.
+    """
+
+    degree: int
+    is_scaled: bool = False
+    block: int = 1
+
+
+def find_groups(terms: Terms, constraints: list[Constraint]) -> list[Group]:
+    """The groups, each after those whose values it depends on."""
+    variables = [
+        variable
+        for index, (leaf, constraint) in enumerate(zip(terms.leaves, constraints, strict=True))
+        for variable in _variables(index, leaf, constraint)
+    ]
+    bits = {variable: 1 << number for number, variable in enumerate(variables)}
+    reads = terms.graph.reached_from({root: bits[x] for x in variables for root in x.roots})
+
+    def read_by(term: Term) -> int:
+        mask = reads[term.node]
+        for node in (*term.factors, *term.conditions):
+            mask |= reads[node]
+        return mask
+
+    forms = {
+        variable: _forms(terms, variable, bits[variable], reads)
+        for variable in variables
+        if type(constraints[variable.leaf]) in (Real, Positive)
+        and variable.indices.size
+        and variable.roots[0].aval.dtype.kind == "f"
+    }
+
+    def group(variable: Variable, later: int) -> Group | None:
+        """What the variable can be, if it may not read the variables in `later`."""
+        own, bit = forms[variable], bits[variable]
+        chosen = [
+            term
+            for term in terms.all
+            if term.node in own and own[term.node].degree and not read_by(term) & later
+            if not any(reads[factor] & bit for factor in term.factors)
+        ]
+        squares = [term for term in chosen if own[term.node].degree == 2]
+        effects = [
+            node
+            for node, form in own.items()
+            if form[:2] == (1, True) and node.size > 1 and not reads[node] & later
+            if any(
+                user not in own or not own[user].degree or reads[user] & later
+                for user in node.users
+            )
+        ]
+        has_scale = any(own[x.node].is_scaled or any(reads[f] for f in x.factors) for x in squares)
+        block = max((own[x].block for x in (*(t.node for t in chosen), *effects[:1])), default=1)
+        if not (squares and (has_scale or effects)) or block not in (1, *variable.indices.shape):
+            return None
+        return Group(variable, chosen, effects[0] if effects else None, block)
+
+    # The last group is settled first: the one that the others have least need of.
+    found: list[Group] = []
+    while True:
+        later = sum(bits[each.variable] for each in found)
+        left = [each for x in forms if not bits[x] & later and (each := group(x, later))]
+        if not left:
+            return found
+
+        def harm(last: Group, later: int = later, left: list[Group] = left) -> tuple[int, int]:
+            others = [x.variable for x in left if x is not last]
+            return sum(
+                not group(x, later | bits[last.variable]) for x in others
+            ), -last.variable.indices.size
+
+        found.insert(0, min(left, key=harm))
+
+
+def _variables(index: int, leaf: Node, constraint: Constraint) -> list[Variable]:
+    places = np.arange(leaf.size).reshape(leaf.shape)
+    whole = Variable(index, places, [leaf], isinstance(constraint, Positive))
+    slices: dict[bytes, Variable] = {}
+    for user in leaf.users:
+        if (taken := _sliced(user, places)) is None:
+            return [whole]
+        slices.setdefault(taken.tobytes(), replace(whole, indices=taken, roots=[])).roots.append(
+            user
+        )
+    used = np.concatenate([places.ravel()[:0], *(x.indices.ravel() for x in slices.values())])
+    are_apart = len(np.unique(used)) == len(used) and 0 < len(slices) <= _MOST_SLICES
+    return list(slices.values()) if are_apart else [whole]
+
+
+def _sliced(node: Node, places: np.ndarray) -> np.ndarray | None:
+    params, which = node.eqn.params, node.siblings.index(node)
+    if node.name == "slice":
+        strides = params["strides"] or [1] * places.ndim
+        return places[tuple(map(slice, params["start_indices"], params["limit_indices"], strides))]
+    if node.name == "split":
+        return np.split(places, np.cumsum(params["sizes"]), params["axis"])[which]
+    if node.name == "unstack":
+        return places.take(which, params["axis"])
+    starts = [x.constant for x in node.inputs[1:]]
+    if node.name == "dynamic_slice" and all(isinstance(x, np.ndarray) for x in starts):
+        taken = places[tuple(map(slice, starts, np.add(starts, node.shape)))]
+        return taken if taken.shape == node.shape else None
+    return None
+
+
+def _forms(terms: Terms, variable: Variable, bit: int, reads: dict[Node, int]) -> dict[Node, _Form]:
+    """The form of every value that has one."""
+    forms = dict.fromkeys(variable.roots, _Form(0 if variable.is_logged else 1))
+    for node in terms.graph.nodes:
+        if not reads[node] & bit or node in forms:
+            continue
+        operands = node.inputs[node.name == "select_n" :]
+        own = [forms.get(x) for x in operands if reads[x] & bit]
+        others = [x for x in operands if not reads[x] & bit]
+        if own and None not in own:
+            for form in _combined(
+                node, [x for x in own if x], others, any(reads[x] for x in others)
+            ):
+                if form.degree == 2 or (form.degree < 2 and node.size == variable.indices.size):
+                    forms[node] = form
+    return forms
+
+
+def _combined(node: Node, own: list[_Form], others: list[Node], scales: bool) -> Iterator[_Form]:
+    """The form of a node, if it has one, from those of its operands that hold the variable."""
+    name, first, degrees = node.name, own[0], [form.degree for form in own]
+    joint = _Form(max(degrees), any(x.is_scaled for x in own), max(x.block for x in own))
+    exponent = node.eqn.params.get("y", node.inputs[-1].constant if name == "pow" else None)
+    is_product = name == "mul" or (name == "div" and others == [node.inputs[1]])
+    if name in MOVES or name == "neg" or (name == "reduce_sum" and first.degree == 2):
+        yield first
+    elif name in ("exp", "log") and first.degree == (name == "exp"):
+        yield first._replace(degree=1 - first.degree)
+    elif is_product and degrees == [0]:
+        yield first
+    elif 0 in degrees:
+        return
+    elif name in ("add", "add_any", "sub", "select_n"):
+        yield joint
+    elif name == "square" or (name in ("integer_pow", "pow") and np.array_equal(exponent, 2)):
+        yield first._replace(degree=2 * first.degree)
+    elif is_product or (name == "dot_general" and sum(degrees) == 2):
+        yield joint._replace(degree=sum(degrees), is_scaled=joint.is_scaled or scales)
+    elif (
+        name in _MATRIX_PRODUCTS
+        and degrees == [1]
+        and (name == "dot_general" or node.inputs[-1] not in others)
+    ):
+        rows, columns = next((x.shape[-2:] for x in others if len(x.shape) > 1), (0, 1))
+        if rows == columns <= _LARGEST_BLOCK:
+            yield _Form(1, first.is_scaled or scales, rows)
