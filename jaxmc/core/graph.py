@@ -46,7 +46,7 @@ class Node:
 class Graph:
     """The calls that `inlines` accepts are opened up. `nodes` are those needed, in order."""
 
-    def __init__(self, jaxpr: Jaxpr, inlines: Callable[[JaxprEqn], bool]) -> None:
+    def __init__(self, jaxpr: Jaxpr, inlines: Callable[[JaxprEqn], object]) -> None:
         self._count, self._inlines = 0, inlines
         self.inputs = [self._new(var.aval) for var in jaxprs.bare(jaxpr).invars]
         self.outputs = self._add(jaxpr, self.inputs, None)

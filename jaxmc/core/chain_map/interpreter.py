@@ -15,8 +15,9 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxmc.core.chain_map.rules import RULES, understood
+from jaxmc.core.chain_map.tiles import Tiled, has_many_rows
 from jaxmc.core.chain_map.values import CHAIN_AXIS, HALF_CALL, Value, materialise
-from jaxmc.core.jaxprs import Jaxpr, replay, scan_counts
+from jaxmc.core.jaxprs import Jaxpr, replay, scan_counts, trace
 
 Flags = list[bool]  # For each value, whether it has a chain axis.
 
@@ -34,6 +35,8 @@ class Interpreter:
             with eqn.ctx.manager:
                 return self._apply(eqn, [*map(_as_value, args, eqn.invars)])
 
+        if has_many_rows(program) and (tiled := Tiled(program, _flags(args))).loops:
+            program = trace(tiled, *program.in_avals, axis_env=[(CHAIN_AXIS, self.size)])
         return [*map(_as_value, replay(program, args, apply), program.jaxpr.outvars)]
 
     def _apply(self, eqn: JaxprEqn, args: list[Value]) -> list[Value]:

@@ -29,12 +29,17 @@ _ELEMENTWISE = """
     nextafter or pow rem select_n shift_left shift_right_arithmetic shift_right_logical sub xor
     jaxmc_threefry
 """
+_UNARY = """
+    atan convert_element_type cos cosh digamma erf erf_inv erfc exp expm1 floor imag integer_pow
+    is_finite lgamma log log1p logistic neg not real rsqrt sign sin sinh sqrt square stop_gradient
+    tan tanh
+"""
+_RARE = "acos acosh asin asinh atanh cbrt copy exp2 log2 one_minus_square"
+POINTWISE = {*_ELEMENTWISE.split(), *_UNARY.split(), *_RARE.split()}
 # These name their axes from the front, so a trailing axis passes through them untouched.
 _UNAFFECTED = """
-    argmax argmin atan concatenate convert_element_type cos cosh cumlogsumexp
-    cummax cummin cumprod cumsum digamma erf erf_inv erfc exp expm1 floor imag integer_pow is_finite
-    lgamma log log1p logistic neg not real reduce_and reduce_max reduce_min reduce_or reduce_prod
-    rev rsqrt sign sin sinh sort split sqrt square squeeze stack stop_gradient tan tanh unstack
+    argmax argmin concatenate cumlogsumexp cummax cummin cumprod cumsum reduce_and reduce_max
+    reduce_min reduce_or reduce_prod rev sort split squeeze stack unstack
 """
 # The parameters that the rules and the interpreter account for. Others must have an assumed value.
 _HANDLED = """
@@ -231,7 +236,7 @@ def _scatter(
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
-    **dict.fromkeys(_UNAFFECTED.split(), _unaffected),
+    **dict.fromkeys((_UNARY + _UNAFFECTED).split(), _unaffected),
     "broadcast_in_dim": _broadcast_in_dim,
     "dot_general": _dot_general,
     "dynamic_slice": _dynamic_slice,
