@@ -81,6 +81,7 @@ def test_an_unnamed_position_from_a_kernel_with_no_stats_per_draw(key):
     assert len(arviz.summary(exported)) == 1
 
 
+@pytest.mark.slow
 def test_names_that_arviz_would_drop_or_ignore_are_refused(key):
     def run(name):
         return jaxmc.sample(key, lambda p: -(p[name] ** 2).sum(), {name: np.zeros(2)})

@@ -24,6 +24,7 @@ from tests.runs import POISSON, assert_same, ignoring_problems
 slow = pytest.mark.slow
 
 
+@pytest.mark.slow
 def test_a_nan_gradient_behind_where_is_refused(key):
     def log_density(mean, y):
         return jnp.where(jnp.isnan(y), 0, stats.norm.logpdf(y, mean)).sum()
@@ -33,6 +34,7 @@ def test_a_nan_gradient_behind_where_is_refused(key):
     assert caught.value.result.num_draws == 0
 
 
+@pytest.mark.slow
 def test_a_while_loop_gets_forward_mode_gradients(key):
     def log_density(p):
         halve = lambda c: (c[0] + 1, c[1] / 2)  # noqa: E731
@@ -50,6 +52,7 @@ def test_a_while_loop_gets_forward_mode_gradients(key):
     ],
     ids=["disable_jit", "rank", "dtype"],
 )
+@pytest.mark.slow
 def test_jax_settings(key, setting):
     with setting():
         result = jaxmc.sample(key, **POISSON, init={"rate": 3})
@@ -94,6 +97,7 @@ def test_an_error_in_an_external_density_keeps_the_draws(key):
     assert_same(jaxmc.resume(jaxmc.interrupted()), jaxmc.sample(key, density, 0.0, **options))
 
 
+@pytest.mark.slow
 def test_a_constant_that_keep_derives_is_no_problem(key):
     assert not jaxmc.sample(
         key, **POISSON, init={"rate": 3}, keep=lambda p: {**p, "fixed": 2.0}

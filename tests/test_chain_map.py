@@ -260,6 +260,7 @@ def test_effects_happen_as_under_vmap():
 
 @pytest.mark.parametrize("throw", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("wrap", [jax.jit, pytest.param(jax.grad, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_diffrax_matches_vmap(wrap, throw):
     def solve(x):
         term = diffrax.ODETerm(lambda t, y, rate: -jnp.exp(rate) * y)

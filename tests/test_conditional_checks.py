@@ -36,6 +36,7 @@ both_forms = pytest.mark.parametrize(
     [(jaxmc.conditional, r"differ by \d"), (as_draw, r"drift by [\d.]+ standard errors")],
     ids=["density", "draw"],
 )
+@pytest.mark.slow
 def test_a_variance_as_an_sd_names_the_block_and_the_mismatch(key, form, mismatch):
     def wrong(p):
         return dist.Normal(4 / (1 + p["x"] ** 2), 1 / (1 + p["x"] ** 2))
@@ -45,6 +46,7 @@ def test_a_variance_as_an_sd_names_the_block_and_the_mismatch(key, form, mismatc
         jaxmc.sample(key, two_modes, {"x": 1, "y": 6}, kernel=kernel)
 
 
+@pytest.mark.slow
 def test_a_collapsed_block_is_refused_unless_marked(key):
     def run(collapsed):
         blocks = {
@@ -90,6 +92,7 @@ def test_truncated_conditionals_give_no_false_error(key, form):
 
 
 @both_forms
+@pytest.mark.slow
 def test_large_data_gives_no_false_error(key, form):
     counts = np.random.default_rng(0).poisson(5, 100_000)
     result = jaxmc.sample(
@@ -106,6 +109,7 @@ def test_large_data_gives_no_false_error(key, form):
     assert_moments(result.draws, (5 + counts.sum()) / 100_002, np.sqrt(5 + counts.sum()) / 100_002)
 
 
+@pytest.mark.slow
 def test_draws_with_an_undeclared_support_give_no_false_error(key):
     """Each density is finite, and meaningless, just outside where its draws fall."""
     log_weights = jnp.log(jnp.array([0.2, 0.3, 0.5]))
@@ -193,6 +197,7 @@ def with_factor(key, draw, factor):
 
 
 @pytest.mark.parametrize("draw", [x_given, pytest.param(x_from_itself, marks=slow)])
+@pytest.mark.slow
 def test_an_sd_that_is_a_tenth_off_is_found(key, draw):
     assert_skewed_pair(with_factor(key, draw, 1.0))
     for factor in (0.9, 1.1):

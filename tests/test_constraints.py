@@ -84,6 +84,7 @@ def test_bad_bounds():
         jaxmc.integers(0.5, 3)
 
 
+@pytest.mark.slow
 def test_sampling_respects_every_constraint(key):
     def log_density(p):
         lkj = (jnp.log(jnp.diag(p["factor"])) * jnp.array([0, 3, 2])).sum()  # Concentration 2.

@@ -40,6 +40,7 @@ def test_alone(key):
     assert 0 < np.mean(result.stats["accepted"]) < 1
 
 
+@pytest.mark.slow
 def test_as_blocks_for_a_real_and_a_whole_number(key):
     weights, means = jnp.array([0.2, 0.3, 0.5]), jnp.array([-1.0, 0.0, 1.0])
     blocks = {
@@ -85,6 +86,7 @@ def numpy_pair(p, data):
     ],
     ids=["vectorized", "one at a time", "float64"],
 )
+@pytest.mark.slow
 def test_external_density(key, vectorized, options):
     model = SKEWED_PAIR | {"log_density": jaxmc.external(numpy_pair, vectorized=vectorized)}
     assert_skewed_pair(jaxmc.sample(key, **model, data={"shape": np.array(3.0)}, **options))

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.slow
 def test_the_demo_prints_answers_that_match_the_exact_ones():
     command = [sys.executable, "-m", "jaxmc"]
     root = Path(__file__).parents[1]

@@ -12,6 +12,7 @@ from tests.exact import SKEWED_PAIR, assert_moments, assert_skewed_pair
 from tests.runs import assert_same, ignoring_problems, poisson_run, start_python
 
 
+@pytest.mark.slow
 def test_tuned_hmc_on_all_devices(key):
     result = jaxmc.sample(key, **SKEWED_PAIR, num_draws=400, devices="all")
     assert_skewed_pair(result)

@@ -95,6 +95,7 @@ def test_matches_posterior(case, convert):
         pytest.param(("constant",), True, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_matches_posterior_under_jit_and_vmap(cases, x64):
     titles = tuple(EXPECTED[cases[0]])
     draws = np.stack([CHAINS[case] for case in cases])

@@ -21,6 +21,7 @@ def resultant(concentration):
     return special.i1e(concentration) / special.i0e(concentration)
 
 
+@pytest.mark.slow
 def test_an_angle_that_straddles_the_ends(key, tmp_path):
     result = jaxmc.sample(key, von_mises, 1.0, data=[50, 0.05], constraints=jaxmc.circular(0, TURN))
     assert_mean(result.draws > np.pi, 0.36217)
@@ -40,6 +41,7 @@ def test_a_wide_angle(key):
     assert_mean(np.sin(result.draws - 2), 0)
 
 
+@pytest.mark.slow
 def test_an_angle_on_an_interval_is_reported(key):
     def run(centre):
         return jaxmc.sample(
@@ -85,6 +87,7 @@ def test_an_angle_that_keep_passes_on_stays_circular_under_jit(key):
     assert run(key).mean["a"] == pytest.approx(0.05, abs=0.01)
 
 
+@pytest.mark.slow
 def test_sum_to_zero(key):
     mean, variance = np.array([1.0, 2, 6]), np.array([1.0, 4, 9])
     result = jaxmc.sample(

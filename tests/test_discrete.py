@@ -27,6 +27,7 @@ def test_values_are_not_indices(key):
     assert_frequencies(result.draws, [1, 2, 3, 4], 0.25)
 
 
+@pytest.mark.slow
 def test_default_kernel_on_three_overlapping_components(key):
     def log_density(p):
         component = stats.norm.logpdf(p["x"], jnp.asarray(MEANS)[p["z"]])

@@ -143,10 +143,12 @@ def polya_gamma_z_scores(draws, b, c):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow
 def test_draws_fit_scipy(name, dtype, size):
     assert misfits(name, dtype, size) == []
 
 
+@pytest.mark.slow
 def test_polya_gamma_has_its_moments_and_laplace_transform(dtype, size):
     cases = [(1, c) for c in (0, 1e-3, -1, 2.5, 3.125, 4, -10, 45, 300, -1e4)] + [(2, 0), (7, 3)]
     all_draws = draw_each(dist.PolyaGamma, np.array(cases, dtype), 2 * size)
@@ -155,6 +157,7 @@ def test_polya_gamma_has_its_moments_and_laplace_transform(dtype, size):
         assert polya_gamma_z_scores(draws, b, c).max() < Z_LIMIT, (b, c)
 
 
+@pytest.mark.slow
 def test_dirichlet_proportions_are_beta(dtype, size):
     cases = np.array([(1, 1, 1), (0.3, 2, 40), (1e-3, 2e-3, 1e-3), (1e6, 2e6, 0.5)], dtype)
     all_draws = draw_each(lambda *row: dist.Dirichlet(list(row)), cases, size)
@@ -199,6 +202,7 @@ def test_multivariate_normal_projections_are_normal(options, dtype):
         assert fit(draws @ direction, law) > LEVEL
 
 
+@pytest.mark.slow
 def test_wishart_quadratic_forms_are_chi_squared(dtype):
     cases = np.array([[2.2], [3], [50]], dtype)
     all_draws = draw_each(lambda df: dist.Wishart(df, rate_matrix=PRECISION), cases, SIZE)
@@ -264,6 +268,7 @@ def test_normal_truncated_beyond_six_has_its_mean():
     [dist.Gamma(0.001, 0.001), dist.Beta(1e-4, 1e-3), dist.Dirichlet([1e-30, 1e-30, 1e-4])],
     ids=lambda given: type(given).__name__,
 )
+@pytest.mark.slow
 def test_tiny_concentrations_stay_inside_the_support(given):
     draws = jax.jit(lambda given: given.sample(KEY, (160,)))(given)
     assert draws.min() > 0

@@ -43,6 +43,7 @@ DERIVED = ["LogNormal", "InverseGamma", "Beta", "Dirichlet", "Wishart", "Binomia
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in DERIVED)) for name in MAKERS]
 )
+@pytest.mark.slow
 def test_an_invalid_chain_is_marked_and_spares_the_others(name):
     def draw(lane, parameter):
         given = MAKERS[name](parameter)

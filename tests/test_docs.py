@@ -53,6 +53,7 @@ def with_snippets():
 
 
 @pytest.mark.parametrize("page", list(with_snippets()))
+@pytest.mark.slow
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     matplotlib.use("Agg")

@@ -19,11 +19,13 @@ def test_five_dimensions_at_any_scale(key):
     assert result.settings.num_chains // result.kernel.size >= 4
 
 
+@pytest.mark.slow
 def test_as_a_block(key):
     kernel = jaxmc.gibbs({"scale": jaxmc.ensemble(), "x": jaxmc.random_walk()})
     assert_skewed_pair(jaxmc.sample(key, **SKEWED_PAIR, kernel=kernel))
 
 
+@pytest.mark.slow
 def test_each_chain_costs_one_evaluation_a_step(key):
     counts = []
 
@@ -47,6 +49,7 @@ def test_refuses_degenerate_starts(key):
         jaxmc.sample(key, lambda x: -x @ x, jaxmc.per_chain(on_a_line), kernel=jaxmc.ensemble())
 
 
+@pytest.mark.slow
 def test_in_a_loop_of_ones_own(key):
     kernel = jaxmc.ensemble()
     target = jaxmc.Target(SKEWED_PAIR["log_density"], constraints=SKEWED_PAIR["constraints"])

@@ -195,6 +195,7 @@ def test_the_terms_add_up_to_the_density(program):
     np.testing.assert_allclose(sum(parts), log_density(x), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_bad_observation_is_blamed_by_line_and_row(key):
     def log_density(p, y):
         return stats.norm.logpdf(jnp.log(y), p["mu"]).sum()

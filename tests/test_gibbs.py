@@ -57,6 +57,7 @@ def test_founding_example_in_a_bare_loop_with_no_density(key):
     assert_two_modes(draws["x"][:, 1000:], draws["y"][:, 1000:])
 
 
+@pytest.mark.slow
 def test_two_metropolis_blocks_tune_to_the_conditional_scale(key):
     covariance = np.array([[1, 0.99], [0.99, 1]])
 
@@ -93,6 +94,7 @@ def test_sweeps_on_a_skewed_target(key, kernel):
     assert_skewed_pair(jaxmc.sample(key, **SKEWED_PAIR, kernel=kernel, num_draws=2000))
 
 
+@pytest.mark.slow
 def test_a_mixture_chooses_by_weight_and_tunes_each_member(key):
     kernel = jaxmc.mixture([walk, jaxmc.gibbs({"x": exact_x, "scale": walk})], [3, 1])
     result = jaxmc.sample(key, **SKEWED_PAIR, kernel=kernel, num_draws=2000)
@@ -105,6 +107,7 @@ def test_a_mixture_chooses_by_weight_and_tunes_each_member(key):
     assert 0.34 < np.mean(second["scale"]["acceptance"]) / (1 - share) < 0.54
 
 
+@pytest.mark.slow
 def test_a_support_and_prior_that_depend_on_another_block(key):
     def log_density(p):
         """top ~ Gamma(3, 1) and x ~ Uniform(0, top)."""

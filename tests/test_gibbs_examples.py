@@ -13,6 +13,7 @@ from tests.exact import assert_mean, assert_moments
 slow = pytest.mark.slow
 
 
+@pytest.mark.slow
 def test_pumps(key):
     hours, failures = models.PUMPS_DATA["hours"], models.PUMPS_DATA["failures"]
     grid = np.meshgrid(np.linspace(-6, 3, 200), np.linspace(-12, 4, 300))
@@ -29,6 +30,7 @@ def test_pumps(key):
     assert_mean(draws["theta"], weights @ ((alpha + failures) / (beta + hours)))
 
 
+@pytest.mark.slow
 def test_coal_mining(key):
     draws = models.with_derived(jaxmc.sample(key, **models.coal_mining(), num_chains=32).draws)
     for name, answer in models.ANSWERS["coal_mining"].items():

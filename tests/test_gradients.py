@@ -41,12 +41,14 @@ def assert_slopes(found):
     [jaxmc.random_walk(), jaxmc.hmc(), jaxmc.slice_sampler(), jaxmc.gibbs({"x": EXACT_DRAW})],
     ids=["walk", "hmc", "slice", "gibbs"],
 )
+@pytest.mark.slow
 def test_poisson_derivatives(key, kernel):
     value, slopes = jax.value_and_grad(posterior_mean)(PRIOR, key, kernel=kernel)
     np.testing.assert_allclose(value, POISSON_MEAN, rtol=1e-3)
     assert_slopes(slopes)
 
 
+@pytest.mark.slow
 def test_sensitivity_needs_no_new_sampling(key):
     result = jaxmc.sample(key, poisson, **POISSON, data={**PRIOR, "y": COUNTS})
     estimate = jaxmc.sensitivity(result, ["shape", "rate"])
@@ -56,6 +58,7 @@ def test_sensitivity_needs_no_new_sampling(key):
         jaxmc.sensitivity(result, "shap")
 
 
+@pytest.mark.slow
 def test_closures_step_functions_and_errors_under_jit_and_vmap(key):
     def by_chain(centre, key):
         def fn(x):
@@ -79,6 +82,7 @@ def test_closures_step_functions_and_errors_under_jit_and_vmap(key):
         assert 0.89 <= (abs(value - wanted) < 1.96 * error).mean() <= 0.995
 
 
+@pytest.mark.slow
 def test_an_undeclared_edge_does_not_bias_the_control_variates(key):
     def mean(rate):
         log_density = lambda x, rate: jnp.where(x > 0, -rate * x**2, -jnp.inf)  # noqa: E731
@@ -140,6 +144,7 @@ def test_fifty_dimensional_regression(key):
     )
 
 
+@pytest.mark.slow
 def test_refusals(key):
     walk = {"kernel": jaxmc.random_walk(1.0)}
     with pytest.raises(ValueError, match="log_density cannot be None"):
@@ -166,6 +171,7 @@ def test_refusals(key):
         )(0.5)
 
 
+@pytest.mark.slow
 def test_evidence_of_a_normal_hierarchical_model(key):
     def log_density(effects, data):
         prior = stats.norm.logpdf(effects, data["mean"], jnp.exp(data["log_sd"])).sum()
@@ -282,6 +288,7 @@ def test_a_slow_noisy_climb_is_reported(key):
         jax.jit(lambda: jaxmc.maximize_evidence(key, log_density, 0.0, 0.0).params)()
 
 
+@pytest.mark.slow
 def test_sensitivity_needs_the_model_that_was_sampled(key):
     def log_density(p, data):
         return poisson(p, {**data, "y": data["y"][data["rows"]]})

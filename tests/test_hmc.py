@@ -64,6 +64,7 @@ def test_momentum_covariance_is_the_inverse_of_the_inverse_mass():
     ],
     ids=["far start", "scales", "correlation"],
 )
+@pytest.mark.slow
 def test_hard_gaussians(key, data):
     result = jaxmc.sample(key, gaussian, np.zeros(3), data=data)
     assert_moments(result.draws, data["mean"], data["sd"])
@@ -88,6 +89,7 @@ def test_kernel_is_constant_over_the_draws(key):
     np.testing.assert_array_equal(short.draws, long.draws[:, :100])
 
 
+@pytest.mark.slow
 def test_one_diverging_chain_poisons_nothing(key):
     starts = np.random.default_rng(0).normal(size=(64, 2))
     starts[7] = 1e8
@@ -103,6 +105,7 @@ def test_nan_region(key):
     assert_moments(result.draws, 1, 1)
 
 
+@pytest.mark.slow
 def test_tunes_as_a_block_as_it_does_alone(key):
     def log_density(p):
         return gaussian(p["x"], gaussian_data([1, 2, 3], [0.01, 1, 50], 0.9))
@@ -117,6 +120,7 @@ def test_tunes_as_a_block_as_it_does_alone(key):
     np.testing.assert_allclose(*scales, rtol=0.1)
 
 
+@pytest.mark.slow
 def test_a_block_learns_its_conditional_scale(key):
     def log_density(p):
         tied = stats.norm.logpdf(p["block"][0], p["other"], 0.14)
@@ -139,6 +143,7 @@ def starts_in_both(share):
     return jaxmc.per_chain(centres + 1e-3 * np.random.default_rng(0).normal(size=(128, 10)))
 
 
+@pytest.mark.slow
 def test_restarts_spare_a_low_wide_mode_with_real_mass(key):
     # The wide mode has half the mass, though its density is lower by a factor of exp(69).
     with pytest.warns(jaxmc.SamplingWarning):
@@ -197,6 +202,14 @@ def test_chains_do_not_stick_in_a_curved_tail():
     keys = jax.random.split(jax.random.key(0), 900)
     sds = [jaxmc.sample(key, banana, {"x": 0, "y": 0}, num_draws=400).std["y"] for key in keys]
     assert np.mean((np.array(sds) / 3 - 1) ** 2) ** 0.5 < 0.031
+
+
+@pytest.mark.slow
+@unconverged
+def test_a_curved_tail_is_not_taken_for_a_neck(key):
+    """It holds a chain up for a dozen steps in a third of all runs, and does no harm."""
+    results = [jaxmc.sample(k, **SKEWED_PAIR, num_draws=400) for k in jax.random.split(key, 50)]
+    assert sum("sticky_chains" in kinds(each) for each in results) <= 3
 
 
 @pytest.mark.slow

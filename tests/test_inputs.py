@@ -45,6 +45,7 @@ def run(log_density, data, **options):
     ],
     ids=lambda counts: f"{type(counts).__name__} {getattr(counts, 'dtype', '')}",
 )
+@pytest.mark.slow
 def test_data_of_any_array_type(counts):
     assert_same(poisson_run(data=counts), poisson_run())
 
@@ -68,6 +69,7 @@ def test_data_of_any_array_type(counts):
     ],
     ids=["frame", "nullable", "records", "lists", "decimals", "unused columns"],
 )
+@pytest.mark.slow
 def test_tables(data):
     assert_same(run(regression, data), run(regression, {"x": X, "y": Y}))
 
@@ -127,6 +129,7 @@ def test_data_is_read_alike_wherever_it_is_passed(county):
     np.testing.assert_array_equal(poisson_run().map_draws(cell, data=county), 59063)
 
 
+@pytest.mark.slow
 def test_whole_numbers_and_text_may_steer_the_model():
     def steered(slope, data):
         assert data["family"] == "normal"

@@ -207,6 +207,7 @@ def imputing_in_a_scan(family, y):
 
 @pytest.mark.parametrize("model", [imputing, imputing_in_a_scan])
 @pytest.mark.parametrize("family", [dist.Normal, dist.LogNormal])
+@pytest.mark.slow
 def test_entries_that_obs_mask_leaves_unused_are_standard_normal(model, family):
     arguments = from_numpyro(model, family, np.array([1.0, np.nan]))
     for mu, unused, missing in [(0.5, 3.0, 1.0), (-1.0, -2.0, 0.5)]:
@@ -245,6 +246,7 @@ def unlikely_count():
 
 
 @pytest.mark.parametrize("model", [above_the_data, far_from_zero, zero_scale, unlikely_count])
+@pytest.mark.slow
 def test_an_infeasible_start_is_replaced(model):
     arguments = from_numpyro(model)
     assert np.isfinite(density_at(arguments, **arguments["init"]))
@@ -258,6 +260,7 @@ def directions():
     numpyro.factor("pull", 2 * axis[0])
 
 
+@pytest.mark.slow
 def test_circles_spheres_and_zero_sums_get_their_constraints():
     arguments = from_numpyro(directions)
     found = {name: repr(constraint) for name, constraint in arguments["constraints"].items()}

@@ -72,6 +72,7 @@ def test_continuous_kernel(key, name):
 @pytest.mark.parametrize(
     "kernel", [jaxmc.random_walk, pytest.param(jaxmc.hmc, marks=slow)], ids=["walk", "hmc"]
 )
+@pytest.mark.slow
 def test_learned_kernel(key, kernel):
     assert_invariant(key, jaxmc.sample(key, **SKEWED_PAIR, kernel=kernel()).kernel)
 
@@ -81,6 +82,7 @@ TABLE = np.random.default_rng(0).dirichlet(np.ones(25)).reshape(5, 5)
 
 
 @pytest.mark.parametrize("count", [2, 3, 5])
+@pytest.mark.slow
 def test_discrete_on_dependent_sites(key, count):
     values, logits = jnp.asarray(VALUES[:count]), jnp.log(TABLE[:count, :count])
 
@@ -143,6 +145,7 @@ exact_a = jaxmc.conditional(lambda p: dist.Normal(1 + 0.8 * (p["b"] + 1), 0.6))
     [walk, jaxmc.gibbs({"a": exact_a, "b": walk}), jaxmc.slice_sampler()],
     ids=["walk", "sweep", "slice"],
 )
+@pytest.mark.slow
 def test_tempered_between_gaussians(key, inner):
     kernel = jaxmc.tempered(inner, dict.fromkeys("ab", dist.Normal(0.0, 2.0)), num_levels=4)
     assert testing.invariance(
@@ -154,6 +157,7 @@ def test_tempered_between_gaussians(key, inner):
     )
 
 
+@pytest.mark.slow
 def test_tempered_on_a_skewed_constrained_target(key):
     def draw(key, beta=1.0):
         """Between Gamma(1, 0.5) and Gamma(3, 2) every level is a gamma."""

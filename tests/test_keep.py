@@ -58,6 +58,7 @@ def derived(p, counts):
     return {"excess": p["rate"] - counts[:2], "is_high": p["rate"] > 5}
 
 
+@pytest.mark.slow
 def test_a_function_is_stored_in_place_of_the_position(tmp_path):
     rates, kept = np.asarray(poisson_run().draws["rate"]), poisson_run(keep=derived)
     np.testing.assert_allclose(kept.draws["excess"], rates[..., None] - COUNTS[:2], atol=1e-5)

@@ -21,6 +21,7 @@ Barker = NAMES["Barker"]
 SCALE = 1.0
 
 
+@pytest.mark.slow
 def test_the_manuals_kernel_tunes_itself(key):
     result = jaxmc.sample(key, **SKEWED_PAIR, kernel=Barker())
     assert_skewed_pair(result)

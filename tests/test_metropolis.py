@@ -132,6 +132,7 @@ def test_eight_identical_starts_move_and_accept_independently(key):
         assert np.abs(correlations).max() < 4.5 * np.sqrt(2 / 4000)
 
 
+@pytest.mark.slow
 def test_bare_use_with_new_data_and_an_old_state(key):
     kernel = jaxmc.random_walk(0.7)
 
@@ -155,6 +156,7 @@ def test_bare_use_with_new_data_and_an_old_state(key):
     assert_mean(draws[:, 200:], (5 + 3 * COUNTS.sum()) / 52)
 
 
+@pytest.mark.slow
 def test_no_kernel_reuses_a_key(key):
     def draw_x(key, p):
         return 2 * p["scale"] + 0.7 * jax.random.normal(key)

@@ -45,6 +45,7 @@ def is_invariant(key, kernel):
     )
 
 
+@pytest.mark.slow
 def test_the_modes_are_learned(tuned):
     modes = jax.tree.map(np.asarray, tuned.jumps.modes)
     centres, scales = modes.centres[modes.known, 0], modes.scales[modes.known, 0]
@@ -54,10 +55,12 @@ def test_the_modes_are_learned(tuned):
     assert scales[is_low].max() > 0.2 > scales[is_high].max()
 
 
+@pytest.mark.slow
 def test_jumps_keep_every_level_invariant(key, tuned):
     assert is_invariant(key, tuned)
 
 
+@pytest.mark.slow
 def test_a_jump_without_its_stretch_factor_is_caught(key, tuned, monkeypatch):
     accept = mode_jumps.accept_or_reject
 

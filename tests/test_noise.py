@@ -44,6 +44,7 @@ def test_laws(key, method, law, is_double):
     assert stats.binomtest(int((values > far).sum()), values.size, 1e-4).pvalue > LEAST_P
 
 
+@pytest.mark.slow
 def test_every_way_of_deriving_noise_is_independent(key):
     root = Noise.of(key)
 

@@ -20,6 +20,7 @@ OFFSET = {"mean": 1.0, "sd": 2.0, "offset": -1e8}
 
 
 @pytest.mark.parametrize("data", [NARROW, OFFSET], ids=["narrow", "large density"])
+@pytest.mark.slow
 def test_moves_to_float64_by_itself(key, data):
     result = jaxmc.sample(key, narrow, data["mean"], data=data)
     assert result.draws.dtype == np.float64
@@ -35,6 +36,7 @@ def test_stays_in_float32_when_that_is_enough(key):
 
 
 @pytest.mark.parametrize("data", [NARROW, OFFSET], ids=["narrow", "large density"])
+@pytest.mark.slow
 def test_reported_where_it_cannot_switch(key, data):
     options = {"kernel": WALK, "num_draws": 200}
     with pytest.warns(jaxmc.SamplingWarning):
@@ -49,6 +51,7 @@ def traced(key, data):
     return jaxmc.sample(key, narrow, data["mean"], data=data, kernel=WALK, num_draws=200)
 
 
+@pytest.mark.slow
 def test_data_that_float32_would_round(key):
     times = 1.7e9 + np.random.default_rng(0).normal(40, 3, 20)
     result = jaxmc.sample(
@@ -73,6 +76,7 @@ def test_a_hundred_thousand_counts(key):
 
 
 @pytest.mark.parametrize("was_traced", [False, True])
+@pytest.mark.slow
 def test_closed_over_arrays_keep_their_precision(key, was_traced):
     readings = 1e4 + np.random.default_rng(0).normal(0, 1e-3, 9)
 
@@ -88,6 +92,7 @@ def test_closed_over_arrays_keep_their_precision(key, was_traced):
     assert jax.jit(lambda x: x * readings)(1.0).dtype == np.float32
 
 
+@pytest.mark.slow
 def test_rounding_of_closed_over_arrays_is_noticed(key):
     times = 1.7e9 + np.random.default_rng(0).normal(40, 3, 20)
 
@@ -98,6 +103,7 @@ def test_rounding_of_closed_over_arrays_is_noticed(key):
     assert_moments(result.draws, times.mean() - 1.7e9, 3 / np.sqrt(20))
 
 
+@pytest.mark.slow
 def test_a_kept_value_that_is_constant_up_to_rounding_is_no_problem(key):
     options = {"constraints": jaxmc.simplex, "keep": lambda x: jnp.cumsum(x), "kernel": WALK}
     assert not jaxmc.sample(key, lambda x: jnp.log(x).sum(), np.full(3, 1 / 3), **options).problems
@@ -110,6 +116,7 @@ def beta(x, shapes):
 UNIT = {"init": 0.5, "constraints": jaxmc.interval(0, 1)}
 
 
+@pytest.mark.slow
 def test_mass_too_close_to_a_bound_calls_for_float64(key):
     result = jaxmc.sample(key, beta, **UNIT, data=[3, 0.25])
     assert_mean(1 - result.draws < 1e-6, special.betainc(0.25, 3, 1e-6))

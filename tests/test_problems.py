@@ -89,6 +89,7 @@ def test_many_short_converged_chains_are_healthy(key):
     assert not result.problems
 
 
+@pytest.mark.slow
 def test_two_separated_modes(key):
     def log_density(x):
         return jnp.logaddexp(stats.norm.logpdf(x, -10) - 1.4, stats.norm.logpdf(x, 10))
@@ -109,6 +110,7 @@ def test_two_separated_modes(key):
     ],
     ids=["flat", "unidentified", "separated"],
 )
+@pytest.mark.slow
 def test_improper_posteriors(key, log_density):
     result = jaxmc.sample(key, log_density, {"a": 0, "b": 0})
     assert any("improper" in p.message and " b" in p.message for p in result.problems), (

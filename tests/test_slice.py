@@ -24,6 +24,7 @@ def test_slice_sampler_learns_very_different_scales(key):
     assert_moments(result.draws, 0, scales)
 
 
+@pytest.mark.slow
 def test_elliptical_slice_with_a_prior_that_depends_on_another_block(key):
     covariance = 0.7 ** np.abs(np.subtract.outer(range(3), range(3)))
     y = np.array([2.0, 0.5, -1.0])

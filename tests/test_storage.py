@@ -144,10 +144,11 @@ def test_the_codec_keeps_every_leaf_with_its_name(tree):
 
 def test_draws_outlive_the_classes_of_their_kernel(path, monkeypatch):
     result = poisson_run()
-    monkeypatch.delitem(STORED_TYPES, "random_walk")
-    loaded = jaxmc.load(path)
-    assert_same(loaded, result)
-    assert str(loaded.summary()) == str(result.summary())
+    with monkeypatch.context() as not_yet_imported:
+        not_yet_imported.delitem(STORED_TYPES, "random_walk")
+        loaded = jaxmc.load(path)
+        assert_same(loaded, result)
+        assert str(loaded.summary()) == str(result.summary())
     resumed = jaxmc.resume(loaded, **POISSON, kernel=jaxmc.random_walk(), num_draws=10)
     assert_same(resumed, poisson_run(num_draws=110))
 

@@ -17,6 +17,7 @@ def by_group(p, data):
     return -(p**2).sum() / 2 - ((data["y"] - p[data["g"]]) ** 2).sum() / 2
 
 
+@pytest.mark.slow
 def test_codes_that_start_at_one_are_refused_even_after_good_ones(key):
     frame = pd.DataFrame({"g": CODES - 1, "y": 5.0 * CODES})
     result = jaxmc.sample(key, by_group, np.zeros(3), data=frame)
@@ -71,6 +72,7 @@ def run(key, pick, **options):
 
 
 @ignoring_problems
+@pytest.mark.slow
 def test_harmless_indices_are_let_through(key):
     result = run(key, lambda p, g: sum(pick(p, g).sum() for pick in HARMLESS.values()))
     assert "bad_index" not in kinds(result)
@@ -101,6 +103,7 @@ def test_a_discrete_variable_that_indexes_from_one_is_refused(key):
         jaxmc.sample(key, lambda z: logs[z], 1, constraints=jaxmc.integers(1, 3))
 
 
+@pytest.mark.slow
 def test_a_frame_keeps_its_length_and_order(key):
     def log_density(mean, frame):
         assert list(frame) == ["y", 0, "label"]

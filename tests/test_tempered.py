@@ -98,6 +98,7 @@ def given(other):
     ],
     ids=["walk", "conditionals"],
 )
+@pytest.mark.slow
 def test_a_fitted_reference_finds_the_second_mode(key, inner):
     result = jaxmc.sample(key, far_apart, {"x": 8, "y": 0.1}, kernel=jaxmc.tempered(inner))
     assert abs((result.draws["x"] > result.draws["y"]).mean() - 0.5) < 0.03
@@ -121,6 +122,7 @@ def poisson_run(seed, **options):
     return jaxmc.sample(jax.random.key(seed), poisson_rate, {"rate": 3}, **options)
 
 
+@pytest.mark.slow
 def test_poisson_evidence_has_an_honest_error():
     shape = 5 + COUNTS.sum()
     expected = special.gammaln(shape) - shape * np.log(52) - special.gammaln(5) + 5 * np.log(2)

@@ -75,6 +75,7 @@ def test_a_right_kernel_passes(key):
         "stale cache",
     ],
 )
+@pytest.mark.slow
 def test_a_faulty_metropolis_kernel_fails(key, fault):
     outcome = testing.invariance(key, LogWalk(fault), gamma, draw_gamma)
     assert not outcome and outcome.p_value < 1e-5 and not outcome.motionless
@@ -148,6 +149,7 @@ def run(test, key, kernel, log_density=regression, **options):
 
 
 @pytest.mark.parametrize("test", [testing.invariance, testing.geweke, testing.calibration])
+@pytest.mark.slow
 def test_a_variance_as_an_sd_fails_where_the_right_conditional_passes(key, test):
     assert run(test, key, slope(-0.5), None)
     assert not run(test, key, slope(-1.0), None)
@@ -161,6 +163,7 @@ def test_ignoring_the_data_fails_by_the_log_likelihood(key, test):
 
 
 @pytest.mark.parametrize("kernel", [jaxmc.random_walk(0.1), jaxmc.ensemble()], ids=repr)
+@pytest.mark.slow
 def test_geweke_allows_for_slow_and_interacting_chains(key, kernel):
     assert run(testing.geweke, key, kernel)
 

@@ -32,6 +32,7 @@ def test_jit_gives_the_draws_of_the_plain_call(key):
     np.testing.assert_allclose(result.std["x"], np.std(result.draws["x"]), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_each_data_set_is_tuned_and_judged_alone(key):
     def log_density(x, data):
         return -0.5 * ((x - data[0]) / data[1]) ** 2
@@ -48,6 +49,7 @@ def test_each_data_set_is_tuned_and_judged_alone(key):
         np.testing.assert_allclose(results.kernel.metric.scale[index], data[index, 1], rtol=0.1)
 
 
+@pytest.mark.slow
 def test_a_wrong_conditional_travels_in_the_result(key):
     wrong = jaxmc.conditional(
         lambda p: jaxmc.dist.Normal(4 / (1 + p["x"] ** 2), 1 / (1 + p["x"] ** 2))

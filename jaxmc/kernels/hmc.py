@@ -36,6 +36,9 @@ _DIVERGENT_ENERGY = 1000.0
 # Where steps fit the posterior, runs of poor trajectories are at most four or five long. At the
 # mouth of a funnel whose neck is missed they are ten to seventy, even with no divergence.
 _POOR_ACCEPTANCE, _STUCK_AFTER = 0.25, 12
+# They count only where the density is above its average over this many steps. A neck is dense and
+# may hide much mass; a curved tail also holds chains up, but has little.
+_USUAL_STEPS = 64
 # One learned step in this many is shrunk by a random factor, which frees a chain from a sharp
 # corner where the shared step size always fails.
 _SHRINK_ONE_IN = 16
@@ -106,11 +109,12 @@ def mala(
 
 @pytree
 class HmcState(Point):
-    """`pace` scales this chain's steps while it searches for the posterior, and `misses`
-    counts the poor trajectories that it has just had in a row."""
+    """`pace` scales this chain's steps while it searches for the posterior. `misses` counts the poor
+    trajectories that it has just had in a row, and `usual` is its mean potential before them."""
 
     pace: Array
     misses: Array
+    usual: Array
 
 
 @pytree(stored_as="hmc")
@@ -138,7 +142,8 @@ class Hmc(Kernel):
         point = space.enter(position, previous, log_density, with_gradient=not skips)
         point = replace(point, gradient=jnp.zeros_like(point.coordinates)) if skips else point
         if previous is None:
-            return HmcState(**vars(point), pace=jnp.ones(()), misses=jnp.zeros(()))
+            usual = jnp.asarray(-point.log_density - point.log_jacobian, float)
+            return HmcState(**vars(point), pace=jnp.ones(()), misses=jnp.zeros(()), usual=usual)
         return replace(previous, **vars(point))
 
     def move(self, noise: Noise, target: Target, state: HmcState) -> tuple[HmcState, Info]:
@@ -166,17 +171,20 @@ class Hmc(Kernel):
         acceptance = acceptance_probability(log_ratio)
         misses = jnp.where(acceptance < _POOR_ACCEPTANCE, state.misses + ~hit_wall, 0)
         potential = -moved.log_density - moved.log_jacobian
+        memory = _USUAL_STEPS if target.progress is None else _USUAL_STEPS / 16
+        usual = state.usual + (misses == 0) * (potential - state.usual) / memory
+        usual = jnp.where(jnp.isfinite(usual), usual, potential)
         stats = {
             "acceptance": acceptance,
             "nan_proposal": hit_wall & jnp.isnan(end.log_density),
             "diverging": ~(log_ratio > -_DIVERGENT_ENERGY) & ~hit_wall,
-            "stuck": (misses >= _STUCK_AFTER) & (self.max_steps > 1),
+            "stuck": (misses >= _STUCK_AFTER) & (potential < usual) & (self.max_steps > 1),
             "energy": jnp.where(accepted, end_kinetic, kinetic) + potential,
             "num_gradients": jnp.int32(num_steps),
         }
         ends = (state.coordinates, end.coordinates, end_momentum)
         trajectory = Trajectory(*ends, step_size * num_steps, hit_wall, state.pace)
-        return replace(moved, pace=pace, misses=misses), Info(stats, trajectory)
+        return replace(moved, pace=pace, misses=misses, usual=usual), Info(stats, trajectory)
 
     def _steps(self, shared: Noise, shrink_draw: Array, search: NoSearch) -> tuple[Array, Any]:
         """This chain's step size, and the number of steps that all chains take."""

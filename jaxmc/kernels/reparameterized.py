@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxmc.core import jaxprs
 from jaxmc.core.chain_map import map_chains
 from jaxmc.core.fingerprints import Traced
-from jaxmc.core.pytrees import PyTree, default_float, leaf_names, pytree, shapes_of
+from jaxmc.core.pytrees import AnyArray, PyTree, default_float, leaf_names, pytree, shapes_of
 from jaxmc.kernels.base import ChainState, Info, Kernel, Spec
 from jaxmc.kernels.custom import spec_of
 from jaxmc.model.coordinates import Coordinates, Point
@@ -37,7 +37,7 @@ def with_funnels_undone(
     funnels = [each for each in funnels_of(target, position) if each.leaf_name in spec.scale_free]
     if not funnels or num_chains < _LEAST_CHAINS or not _has_gradient(target, position, spec):
         return kernel
-    blank = {each.name: np.zeros((2, *each.shape), default_float()) for each in funnels}
+    blank: Any = {each.name: np.zeros((2, *each.shape), default_float()) for each in funnels}
     return Reparameterized(kernel, blank, np.asarray(False))
 
 
@@ -61,7 +61,7 @@ class Reparameterized(Kernel):
 
     kernel: Kernel
     stand_ins: dict[str, StandIn]
-    is_refitted: Array
+    is_refitted: AnyArray
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "kernel":

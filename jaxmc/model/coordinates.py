@@ -69,7 +69,7 @@ class Coordinates:
             each: names[each.leaf_name]
             for each in (funnels_of(target, position) if target.stand_ins else ())
             if each.leaf_name in names
-            and np.shape(target.stand_ins.get(each.name)) == (2, *each.shape)
+            and np.shape(target.stand_ins.get(each.name, ())) == (2, *each.shape)
         }
 
     def _split(self, coordinates: Array) -> dict[int, Array]:
@@ -125,7 +125,7 @@ class Coordinates:
 
             value, change = jax.linearize(effect, funnel.read(white[i]))
             variance = sum(change(direction) ** 2 for direction in funnel.directions(value.dtype))
-            found[funnel.name] = value, variance, change(funnel.read(left[i]))
+            found[funnel.name] = value, jnp.asarray(variance), change(funnel.read(left[i]))
         return found
 
     def point(self, coordinates: Array, *, with_gradient: bool = False) -> Point:

@@ -98,7 +98,7 @@ class Funnel:
         for i in reversed(range(len(lower))):
             x[i] = (white[i] + centre[i] - sum(lower[j][i] * x[j] for j in x)) / lower[i][i]
         joined = jnp.stack([x[i] for i in sorted(x)], self._axis) if len(x) > 1 else x[0]
-        return joined, -sum(jnp.log(row[-1]) for row in lower).sum()
+        return joined, -jnp.sum(sum(jnp.log(row[-1]) for row in lower))
 
     def inverse(self, factor: Factor, x: Array) -> Array:
         (lower, centre), plain = factor, self._entries(x)

@@ -31,8 +31,8 @@ def _renamed(node: Any) -> Any:
         if name == "hmc":
             del node["fields"]["progress"]
         if name == "gradient_point":
-            # Its count of misses is shaped like its pace, and starts again at the next good step.
-            node["fields"]["misses"] = node["fields"]["pace"]
+            # These are shaped like its pace, and soon forget how they began.
+            node["fields"]["misses"] = node["fields"]["usual"] = node["fields"]["pace"]
     return node
 
 

@@ -116,7 +116,7 @@ def find_widest(metric: Metric, sample: Sample) -> Widest:
     # In many dimensions the power method drifts into noise, so its start competes with it.
     candidates = jnp.stack([axis / axis.sum() ** 0.5, jax.lax.fori_loop(0, 8, power_step, axis)])
     widths = jnp.nan_to_num(jnp.sqrt(mean((candidates @ measure) ** 2) * measure.shape[1]))
-    white = jnp.where(widths[0] >= widths[1], *candidates)
+    white = jnp.where(widths[0] >= widths[1], candidates[0], candidates[1])
     (covector,) = jax.vjp(metric.whiten, white)[1](white)
     return Widest(white, covector, sample.centre, widths.max())
 
