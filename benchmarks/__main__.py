@@ -15,7 +15,7 @@ from benchmarks.timing import NUM_CORES
 
 DEFAULT_SUITES = (
     *("steps", "scaling", "posteriors", "cold", "large", "gibbs"),
-    *("batches", "ensemble", "long", "checks", "variates", "summary"),
+    *("batches", "ensemble", "long", "checks", "variates", "summary", "funnels", "rows"),
 )
 SUITES = (*DEFAULT_SUITES, "hard", "gpu")
 # These two time functions rather than samplers, and take no options.
@@ -30,7 +30,7 @@ def parse_arguments() -> tuple[list[str], Options]:
     add("--posteriordb", type=Path, metavar="PATH", help="the folder holding posterior_database")
     add("--only", action="append", default=[], metavar="NAME", help="one case; may be repeated")
     add("--quick", action="store_true", help="run only the main peer of each suite")
-    add("--keys", type=int, metavar="N", help="posteriors, large, hard: check N keys, no peers")
+    add("--keys", type=int, metavar="N", help="check answers for N keys, with no peers")
     add(
         "--references",
         type=Path,
