@@ -154,7 +154,7 @@ from jaxmc.storage import store as storage
 from tests.runs import poisson_run
 
 warnings.simplefilter("ignore")
-host._CHUNK_SECONDS = storage._COMMIT_SHARE = 0
+host._FIRST_WORK = host._CHUNK_SECONDS = storage._COMMIT_SHARE = 0
 commit = storage.Checkpoint.commit
 
 def announce(self, run, force):

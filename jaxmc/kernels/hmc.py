@@ -109,8 +109,8 @@ def mala(
 
 @pytree
 class HmcState(Point):
-    """`pace` scales this chain's steps while it searches for the posterior. `misses` counts the poor
-    trajectories that it has just had in a row, and `usual` is its mean potential before them."""
+    """`pace` scales this chain's steps while it searches for the posterior. `misses` counts the
+    poor trajectories that it has just had in a row, and `usual` is its mean potential before."""
 
     pace: Array
     misses: Array
