@@ -10,6 +10,7 @@ from scipy import special
 from scipy import stats as exact
 
 import jaxmc
+from jaxmc.gradients import convergence
 from tests.exact import COUNTS, POISSON_MEAN
 
 slow = pytest.mark.slow
@@ -278,7 +279,10 @@ def test_a_density_with_only_a_reverse_rule(key, size):
 
 
 @slow
-def test_a_slow_noisy_climb_is_reported(key):
+def test_a_slow_noisy_climb_is_reported(key, monkeypatch):
+    # Whether the history shows this climb is a matter of luck, so the draws alone must show it.
+    monkeypatch.setattr(convergence, "_still_moving", lambda history: ())
+
     def log_density(x, mean):
         return stats.norm.logpdf(x, mean, 0.02) + stats.norm.logpdf(5.0, x, 3.0)
 

@@ -22,16 +22,14 @@ def normal(x: jax.Array, *parameters: jax.Array | float) -> jax.Array:
     return stats.norm.logpdf(x, *parameters).sum()
 
 
-def _model(
-    name: str, log_density, init, data, constraints, **reference: tuple[float, float]
-) -> Model:
+def _model(name: str, log_density, init, data, constraints, **reference: tuple) -> Model:
     """`reference` has the mean and sd of each reported variable; of its log, for a scale."""
 
     def report(p: Position, data: Data) -> jax.Array:
         names = reference or init
-        return flatten(*(jnp.log(p[x]) if x in constraints and x != "L" else p[x] for x in names))
+        return flatten(*(jnp.log(p[x]) if x in constraints else p[x] for x in names))
 
-    known = np.array(list(reference.values())).T if reference else ()
+    known = map(np.hstack, zip(*reference.values(), strict=True))
     return Model(name, log_density, init, data, constraints, report, *known, **ALLOWANCES)
 
 
@@ -153,8 +151,18 @@ def slopes(folder: Path) -> Model:
         "y": rng.binomial(1, special.expit(0.3 + x)),
     }
     init = {"mean": np.zeros(2), "sd": np.ones(2), "L": np.eye(2), "effects": np.zeros((7, 2))}
+    # From 20,000 draws of NumPyro's NUTS in float64, on the model non-centred by hand.
+    reference = {
+        "mean": ([0.430, 1.109], [0.0996, 0.202]),
+        "sd": ([-2.510, -1.062], [1.132, 0.674]),
+    }
     return _model(
-        "slopes", log_density, init, data, {"sd": POSITIVE, "L": jaxmc.correlation_cholesky}
+        "slopes",
+        log_density,
+        init,
+        data,
+        {"sd": POSITIVE, "L": jaxmc.correlation_cholesky},
+        **reference,
     )
 
 
