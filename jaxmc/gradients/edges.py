@@ -76,5 +76,7 @@ def _stays_rough(at: Callable[[Array], Array], least: Array) -> Array:
         return (start + width * roughness[:, 0].argmax(), width), roughness
 
     last = lax.scan(zoom, (jnp.array(-1.0), jnp.array(2.0)), length=_NUM_ZOOMS)[1][-1]
-    # Rounding, or a jump that ignores the position, shows in the other draws just as much.
-    return last[:, 0].max() > jnp.maximum(1, _LEAST_CONTRAST * last.mean())
+    # Rounding shows in the other draws just as much. A jump that ignores the position shows in
+    # most of them, though it may be far larger in one.
+    is_shared = jnp.median(last.max(0)) > 1
+    return ~is_shared & (last[:, 0].max() > jnp.maximum(1, _LEAST_CONTRAST * last.mean()))

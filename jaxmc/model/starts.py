@@ -217,7 +217,7 @@ def bad_start(target: Target, positions: PyTree, log_densities: np.ndarray) -> V
         declared = f'{{"{suspect}": jaxmc.positive}}' if variables(position) else "jaxmc.positive"
         mend = f"If {suspect} must be positive, pass constraints={declared} and start it above 0."
     elif blamed.description and not blamed.leaves:
-        mend = "No variable has a part in that, so look at the data there."
+        mend = "Check the data there, and that the start allows for it."
     return ValueError(
         f"log_density is {log_densities[chain]} at {where}.{blamed.description} {mend}"
     )

@@ -11,7 +11,7 @@ from jaxmc.model.terms.sums import Terms
 
 
 class Culprit(NamedTuple):
-    """A sentence on where it happens, and the position's leaves that have a part in it."""
+    """A sentence on where it happens, and the position's leaves that may be to blame."""
 
     description: str
     leaves: list[int]
@@ -39,6 +39,9 @@ def culprit(terms: Terms, inputs: list[Any]) -> Culprit:
         causes = causes[:1] if is_limit and np.isinf(values[node]).any() else causes
     read = set(ancestors(causes))
     bad = np.argwhere(~np.isfinite(values[node]))
+    if len(bad) < node.size:
+        # A single number that was out of bounds would spoil every row.
+        read = {each for each in read if each.size > 1}
     place = str(node.caller.source_info.name_stack) or jaxprs.source_line(node.caller)
     row = f" in row {', '.join(map(str, bad[0]))} ({len(bad)} of {node.size})" * (node.size > 1)
     return Culprit(
