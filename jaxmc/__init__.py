@@ -47,9 +47,9 @@ from jaxmc.model.source import prior_predictive
 from jaxmc.model.starts import per_chain
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
+from jaxmc.run.host.session import interrupted
 from jaxmc.run.result import Result
 from jaxmc.run.sample import load, resume, sample
-from jaxmc.run.session import interrupted
 
 if TYPE_CHECKING:
     from jaxmc import plot, testing

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxmc
-from jaxmc.run import host
+from jaxmc.run.host import driver
 from tests.exact import COUNTS, poisson_rate
 
 #: For tests that compare short runs bit for bit, and do not need them to have converged.
@@ -45,10 +45,10 @@ def start_python(code, *arguments, cache=None):
 
 def interrupt_at(monkeypatch, iteration):
     """Make the next run see Ctrl-C in the first chunk that begins at or beyond this step."""
-    monkeypatch.setattr(host, "_CHUNK_SECONDS", 0)
+    monkeypatch.setattr(driver, "_CHUNK_SECONDS", 0)
     pending = [KeyboardInterrupt]
     for name in ("warm", "draw"):
-        method = getattr(host.HostExecutor, name)
+        method = getattr(driver.HostExecutor, name)
 
         def chunk(executor, run, *args, original=method, **kwargs):
             outcome = original(executor, run, *args, **kwargs)
@@ -56,4 +56,4 @@ def interrupt_at(monkeypatch, iteration):
                 raise pending.pop()
             return outcome
 
-        monkeypatch.setattr(host.HostExecutor, name, chunk)
+        monkeypatch.setattr(driver.HostExecutor, name, chunk)

@@ -10,7 +10,7 @@ import pytest
 import jaxmc
 from benchmarks.models import gibbs, joints
 from jaxmc.core.pytrees import backend
-from jaxmc.run import compiled
+from jaxmc.run.host import compiled
 from tests.exact import SKEWED_PAIR, assert_skewed_pair
 
 KERNELS = {

@@ -12,8 +12,8 @@ import jaxmc
 from benchmarks.models import datasets
 from jaxmc import diagnostics
 from jaxmc.checks.goal import chains_for
-from jaxmc.run import host, session
-from jaxmc.run.compiled import HostExecutor
+from jaxmc.run.host import driver, session
+from jaxmc.run.host.compiled import HostExecutor
 from tests.exact import SKEWED_PAIR, assert_mean, assert_moments
 from tests.runs import assert_same, ignoring_problems
 
@@ -80,7 +80,7 @@ def test_a_tight_time_limit_leaves_time_for_draws(key, monkeypatch):
 
     for name in ("warm", "draw"):
         monkeypatch.setattr(HostExecutor, name, timed(getattr(HostExecutor, name)))
-    for module in (host, session):
+    for module in (driver, session):
         monkeypatch.setattr(module, "time", clock)
     result = jaxmc.sample(key, **SKEWED_PAIR, max_seconds=160)
     assert 50 < result.num_warmup < 120 and result.num_draws > 40 and clock.now < 170
@@ -105,7 +105,7 @@ def test_draws_are_kept_while_warmup_goes_on(key, monkeypatch, capsys):
         return warm(self, run, *args)
 
     monkeypatch.setattr(HostExecutor, "warm", interrupting)
-    monkeypatch.setattr(host.Verdict, "problems", (jaxmc.Problem("drift", ""),))
+    monkeypatch.setattr(driver.Verdict, "problems", (jaxmc.Problem("drift", ""),))
     monkeypatch.setattr("tqdm.tqdm.set_description", lambda _, text, refresh: print(text))
     with pytest.raises(KeyboardInterrupt):
         jaxmc.sample(key, **SKEWED_PAIR, progress=True)

@@ -10,7 +10,7 @@ from jax.scipy import stats
 
 import jaxmc
 from jaxmc.dist import Normal
-from jaxmc.run import compiled, host
+from jaxmc.run.host import compiled, driver
 from tests.exact import COUNTS, POISSON_MEAN, SKEWED_PAIR, assert_mean, kinds, poisson_rate
 from tests.runs import (
     POISSON,
@@ -39,7 +39,7 @@ def test_resuming_leaves_the_old_result_intact():
 
 def test_legs_and_chunks_change_no_bit(monkeypatch):
     expected = poisson_run()
-    monkeypatch.setattr(host, "_CHUNK_SECONDS", 0)
+    monkeypatch.setattr(driver, "_CHUNK_SECONDS", 0)
     assert_same(poisson_run(), expected)
     monkeypatch.undo()
     monkeypatch.setitem(compiled._BUFFER_BYTES, "cpu", 1024)
@@ -166,7 +166,7 @@ def test_max_seconds_stops_a_run_that_can_be_finished():
 INTERRUPTED = """
 import signal, sys, warnings
 import jaxmc
-from jaxmc.run.compiled import HostExecutor
+from jaxmc.run.host.compiled import HostExecutor
 from tests.runs import assert_same, poisson_run
 
 warnings.simplefilter("ignore")

@@ -24,3 +24,7 @@ def require_count(name: str, value: Any, least: int) -> int:
     if not (is_number and float(array).is_integer() and least <= array < 2**31):
         raise ValueError(f"{name} must be a whole number from {least} to 2**31, not {value!r}.")
     return int(array)
+
+
+def optional_count(name: str, value: Any, least: int) -> int | None:
+    return None if value is None else require_count(name, value, least)

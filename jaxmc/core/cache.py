@@ -4,14 +4,13 @@ import os
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from jaxmc.core.log_beta import with_short_log_beta
-from jaxmc.core.pytrees import PyTree, backend, is_traced, precision, shapes_of
+from jaxmc.core.pytrees import PyTree, backend, precision, shapes_of
 
 T = TypeVar("T")
 
@@ -44,7 +43,7 @@ def num_cores() -> int:
 
 @cache
 def _pool(purpose: str) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(num_cores() + 6 * (purpose == "compile"), f"jaxmc-{purpose}")
+    return ThreadPoolExecutor(num_cores(), f"jaxmc-{purpose}")
 
 
 def in_background(purpose: str, fn: Callable[..., T], *args: Any) -> Future[T]:
@@ -80,32 +79,3 @@ def compile_soon(
     future = in_background("compile", lowered.compile, options)
     vars(future)["shapes"] = lowered.out_info
     return future
-
-
-def briefly(fn: Callable[..., PyTree], *examples: PyTree) -> Callable[..., PyTree]:
-    """`fn` for a few calls, as one unoptimised program rather than one for each operation.
-
-    What it returns that is known while tracing stays exactly as it is.
-    """
-    seen: list[Any] = []
-
-    def unknown(*args: PyTree) -> list[Any]:
-        seen[:] = jax.tree.flatten(fn(*args))
-        return [leaf for leaf in seen[0] if is_traced(leaf)]
-
-    traced = with_short_log_beta(jax.make_jaxpr(unknown)(*examples))
-    run = partial(jax.core.eval_jaxpr, traced.jaxpr)
-
-    def inputs(args: PyTree) -> tuple[Any, ...]:
-        pairs = zip(jax.tree.leaves(args), traced.in_avals, strict=True)
-        return traced.consts, *(x if is_traced(x) else np.asarray(x, y.dtype) for x, y in pairs)
-
-    program: Callable[..., Any] = run
-    if not is_traced(inputs(examples)) and traced.out_avals:
-        program = compile_soon(jax.jit(run), *inputs(examples), is_brief=True).result()
-
-    def call(*args: PyTree) -> PyTree:
-        found = iter(program(*inputs(args)) if traced.out_avals else ())
-        return jax.tree.unflatten(seen[1], [next(found) if is_traced(x) else x for x in seen[0]])
-
-    return call

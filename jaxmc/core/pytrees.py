@@ -125,6 +125,22 @@ def namespace(tree: PyTree) -> Any:
     return jnp if is_traced(tree) else np
 
 
+def cond(condition: AnyArray, chosen: Callable[[], T], otherwise: Callable[[], T]) -> T:
+    """`lax.cond`, or a plain `if` where the condition is known."""
+    if isinstance(condition, Tracer):
+        return jax.lax.cond(condition, chosen, otherwise)
+    return chosen() if condition else otherwise()
+
+
+def while_loop(test: Callable[[T], AnyArray], body: Callable[[T], T], carry: T) -> T:
+    """`lax.while_loop`, or a plain `while` where the carry is known."""
+    if is_traced(carry):
+        return jax.lax.while_loop(test, body, carry)
+    while test(carry):
+        carry = body(carry)
+    return carry
+
+
 def default_float() -> np.dtype:
     """The float type that JAX computes in right now."""
     return jax.dtypes.canonicalize_dtype(np.float64)

@@ -5,6 +5,9 @@ be traced and mapped again at every place that draws a number, and that took a t
 call's tracing.
 """
 
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -30,24 +33,34 @@ def threefry(key: tuple[Array, Array], counter: tuple[Array, Array]) -> tuple[Ar
     return left, right
 
 
-def _lower(context: Any, left: Any, right: Any, *key: Any) -> list[Any]:
-    shape = mlir.dense_int_array(context.avals_out[0].shape)
-
-    def word(value: int) -> Any:
-        return hlo.broadcast(mlir.ir_constant(np.uint32(value)), shape)
-
+def _rounds(ops: Any, word: Callable[[int], Any], left: Any, right: Any, *key: Any) -> list[Any]:
     shifts = {bits: (word(bits), word(32 - bits)) for bits in _ROTATIONS}
-    schedule = (*key, hlo.xor(hlo.xor(*key), word(_KEY_PARITY)))
+    schedule = (*key, ops.xor(ops.xor(*key), word(_KEY_PARITY)))
     for index in range(20):
         up, down = shifts[_ROTATIONS[index % 8]]
-        left = hlo.add(left, right)
-        rotated = hlo.or_(hlo.shift_left(right, up), hlo.shift_right_logical(right, down))
-        right = hlo.xor(rotated, left)
+        left = ops.add(left, right)
+        rotated = ops.or_(ops.shift_left(right, up), ops.shift_right_logical(right, down))
+        right = ops.xor(rotated, left)
         if index % 4 == 3:
             injection = index // 4 + 1
-            left = hlo.add(left, schedule[injection % 3])
-            right = hlo.add(right, hlo.add(schedule[(injection + 1) % 3], word(injection)))
+            left = ops.add(left, schedule[injection % 3])
+            right = ops.add(right, ops.add(schedule[(injection + 1) % 3], word(injection)))
     return [left, right]
+
+
+_NUMPY = SimpleNamespace(
+    add=np.add,
+    xor=np.bitwise_xor,
+    or_=np.bitwise_or,
+    shift_left=np.left_shift,
+    shift_right_logical=np.right_shift,
+)
+in_numpy = partial(_rounds, _NUMPY, np.uint32)
+
+
+def _lower(context: Any, *words: Any) -> list[Any]:
+    shape = mlir.dense_int_array(context.avals_out[0].shape)
+    return _rounds(hlo, lambda x: hlo.broadcast(mlir.ir_constant(np.uint32(x)), shape), *words)
 
 
 def _batch(words: list[Array], axes: list[int | None]) -> tuple[list[Array], list[int]]:

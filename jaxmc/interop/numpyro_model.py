@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxmc.core.cache import briefly
+from jaxmc.core.in_numpy import briefly
 from jaxmc.core.jaxprs import reached_outputs
 from jaxmc.core.pytrees import PyTree, is_traced
 from jaxmc.interop.numpyro_program import BoundModel, Position, is_latent, origin_of, to_support

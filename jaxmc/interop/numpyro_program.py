@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxmc.checks.indices import has_indices, index_checks
-from jaxmc.core.cache import briefly
+from jaxmc.core.in_numpy import briefly
 from jaxmc.core.jaxprs import trace
 from jaxmc.core.pytrees import PyTree
 from jaxmc.interop.numpyro_supports import bijection, elementwise, is_sphere

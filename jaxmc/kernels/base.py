@@ -68,6 +68,7 @@ class Spec:
         scale_free: The names of the leaves whose steps are learned from nothing, so that the
             coordinates may be changed to undo a funnel.
         structured: The names of the leaves whose update depends on which elements share a term.
+        crosses_modes: Whether a chain can pass between separated modes.
         summed: The stats that add up over repeated steps. The others are averaged.
         checks: Tests of what the user claimed. Each takes a `Noise` and the number of draws so
             far, and returns a `Check` or None.
@@ -89,6 +90,7 @@ class Spec:
     user_code: tuple[Callable[[Noise], PyTree], ...] = ()
     least_chains: int = 128
     structured: tuple[str, ...] = ()
+    crosses_modes: bool = False
 
     def __or__(self, other: "Spec") -> "Spec":
         def merged(name: str, ours: Any, theirs: Any) -> Any:

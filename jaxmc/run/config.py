@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,10 +13,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxmc.checks import goal as goals
-from jaxmc.core.arguments import require_count, require_positive
+from jaxmc.core.arguments import optional_count, require_positive
 from jaxmc.core.pytrees import PyTree, default_float, is_key, is_traced, on_host
 from jaxmc.kernels.base import Kernel, Spec
 from jaxmc.kernels.custom import as_kernel, require_pytree
+from jaxmc.kernels.repairs import Repairs
 from jaxmc.model.starts import Around, PerChain, Start, as_start
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
@@ -33,19 +34,16 @@ _MOST_STEPS = 2**31 - 1
 class Model:
     """The user's inputs in their original precision, so that a run can start over in float64.
 
-    A run that starts over to weigh several modes `jumps`, and has `seeds` in each of them. One
-    that `fixes_data` is never given other data, and one that `sums_out` may do that to labels.
-    `funnels` has the shapes of the stand-ins to fit, by name, or is None for all that are found.
+    A run that starts over to weigh several modes has `seeds` in each of them. One that
+    `fixes_data` is never given other data.
     """
 
     target: Target
     start: Start
     kernel: Kernel | None
     keep: Callable[..., PyTree] | None
-    funnels: Mapping[str, tuple[int, ...]] | None = field(default_factory=dict)
-    fixes_data: bool = False
-    sums_out: bool = False
-    jumps: bool = False
+    repairs: Repairs = field(default_factory=Repairs)
+    fixes_data: bool = True
     seeds: PerChain | None = None
 
 
@@ -119,10 +117,6 @@ def read_devices(devices: Any) -> Mesh | None:
 def on_devices(mesh: Mesh | None) -> Any:
     """A context in which the backend is that of the run's devices."""
     return jax.default_device(mesh.local_devices[0] if mesh else jax.default_device.value)
-
-
-def optional_count(name: str, value: Any, least: int) -> int | None:
-    return None if value is None else require_count(name, value, least)
 
 
 def read_chains(model: Model, num_chains: Any) -> int | None:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmc.checks import probes, warmup
+from jaxmc.checks import probes, scouts, warmup
 from jaxmc.checks.scouts import Sightings
 from jaxmc.core import jaxprs
 from jaxmc.core.chain_map import CHAIN_AXIS, one_chain
@@ -157,15 +157,16 @@ class Executor:
 
     def call(self, fn: Callable[..., Any], *args: PyTree) -> Any:
         """One of the functions that only inspect a run."""
-        return fn(*args)
+        return self._ready(fn, *args)(*args)
+
+    def _ready(self, fn: Callable[..., Any], *examples: PyTree) -> Callable[..., Any]:
+        """`fn` for arguments shaped like these, to be called several times."""
+        return fn
 
     def call_each(self, fn: Callable[..., Any], setup: Setup, cases: list[Any]) -> list[Any]:
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *cases)
         outputs = lax.map(lambda case: fn(setup.program, *case), stacked)
         return [take(outputs, index) for index in range(len(cases))]
-
-    def when(self, condition: AnyArray, fn: Callable[[Run], Run], run: Run) -> Run:
-        return lax.cond(condition, fn, lambda run: run, run)
 
     def begin(self) -> tuple[Kernel, Memory, ChainState, AnyArray]:
         return self._begin(*self._inputs, jnp.arange(self.chains.size, dtype=np.uint32), self.reach)
@@ -253,8 +254,14 @@ class Executor:
         """The other modes, where scouts can be sent to look for them."""
         if self.setup.least_mode and self.settings.num_warmup >= warmup.LEAST_STEPS:
             # A density with no gradient has no scouts.
-            with contextlib.suppress(ValueError):
-                return self.call(programs.scout, self.program, positions)
+            with contextlib.suppress(ValueError), np.errstate(all="ignore"):
+                model = self.program, self.setup.position
+                chains, far = self.call(programs.prepare_scouts, self.program, positions)
+                sound = self._ready(programs.sound, *model, far, np.int32(0))
+                found = scouts.scout(chains, far, partial(sound, *model))
+                return found._replace(
+                    positions=self.call(programs.positions_at, *model, found.positions)
+                )
         return None
 
     def probe_checks(self, positions: PyTree, free: set[str]) -> list[Check]:

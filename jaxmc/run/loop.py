@@ -14,7 +14,7 @@ from jax import lax
 from jaxmc.checks import warmup
 from jaxmc.checks.scouts import Sightings
 from jaxmc.checks.states import gradient_checks, invalid_density
-from jaxmc.core.pytrees import AnyArray, PyTree, namespace
+from jaxmc.core.pytrees import AnyArray, PyTree, cond, namespace
 from jaxmc.model.coordinates import free_leaves
 from jaxmc.run.executor import Executor
 from jaxmc.state.moments import RunningMoments
@@ -47,7 +47,7 @@ def advance(executor: Executor, run: Run, most: int) -> Run:
     run = executor.warm(run, count, warmup.round_length(settings, run.warmup))
     progress = replace(run.warmup, step=step + count)
     run = replace(run, iteration=xp.asarray(run.iteration + count), warmup=progress)
-    return executor.when((ends == step + count).any(), partial(next_phase, executor), run)
+    return cond((ends == step + count).any(), partial(next_phase, executor, run), lambda: run)
 
 
 def next_phase(executor: Executor, run: Run) -> Run:

@@ -267,8 +267,16 @@ def log_densities(program: Program, positions: PyTree) -> Array:
     return map_chains(program.target, positions)
 
 
-def scout(program: Program, positions: PyTree) -> scouts.Sightings:
-    return scouts.scout(program.target, program.stream("scouts"), positions)
+def prepare_scouts(program: Program, positions: PyTree) -> tuple[Array, Array]:
+    return scouts.prepare(program.target, program.stream("scouts"), positions)
+
+
+def sound(program: Program, like: PyTree, places: Array, count: Array) -> Array:
+    return scouts.sound(program.target, like, places, count)
+
+
+def positions_at(program: Program, like: PyTree, points: Array) -> PyTree:
+    return scouts.positions_at(program.target, like, points)
 
 
 def kept(program: Program, positions: PyTree) -> PyTree:

@@ -22,14 +22,15 @@ from jaxmc.core.pytrees import (
     take,
 )
 from jaxmc.kernels.base import Judge, Kernel
-from jaxmc.kernels.reparameterized import Reparameterized
+from jaxmc.kernels.repairs import Repairs
 from jaxmc.model.findings import Problem
 from jaxmc.model.source import Inputs
-from jaxmc.run import observations
+from jaxmc.model.target import Target
 from jaxmc.run.config import Model
 from jaxmc.state.layout import Layout, restricted, unwrapped
 from jaxmc.state.run import Run, Settings
 from jaxmc.storage import store
+from jaxmc.storage.observations import Posterior
 from jaxmc.storage.schema import Saved
 
 
@@ -84,9 +85,7 @@ class Result:
     @property
     def reparameterized(self) -> tuple[str, ...]:
         """The variables that were sampled in other coordinates, to undo a funnel."""
-        return tuple(
-            name for each in instances(self.kernel, Reparameterized) for name in each.stand_ins
-        )
+        return tuple(Repairs.of(self.kernel).funnels or ())
 
     @property
     def num_draws(self) -> Any:
@@ -144,7 +143,7 @@ class Result:
             raise IndexError(f"There are {self._batch[0]} data sets, so {index} is out of range.")
         return take(self, index)
 
-    def verdict(self) -> Verdict:
+    def require_values(self) -> None:
         if is_traced(self):
             raise TypeError(
                 "A result's problems and summary need its values. Read them outside jit."
@@ -153,13 +152,17 @@ class Result:
             raise ValueError(
                 f"This result holds {self._batch} data sets. Take one, as in result[0]."
             )
+
+    @cached_property
+    def _verdict(self) -> Verdict:
+        self.require_values()
         return Verdict(on_host(self.run), self.settings, self.layout, self.draws)
 
     @cached_property
     def problems(self) -> tuple[Problem, ...]:
         """Every reason found to doubt the result; empty if there is none."""
         if is_traced(self) or not self._batch:
-            return self.verdict().problems
+            return self._verdict.problems
         results = on_host(self)
         return tuple(
             replace(
@@ -176,9 +179,8 @@ class Result:
 
         With `variables`, a name or several, it has the rows of those alone, and shows them all.
         """
-        verdict = self.verdict()
-        table = self._summary(verdict)
-        table = replace(table, notes=(*table.notes, *verdict.remarks))
+        table = self._summary(self._verdict)
+        table = replace(table, notes=(*table.notes, *self._verdict.remarks))
         return table if variables is None else table.of(variables)
 
     def _summary(self, verdict: Verdict) -> diagnostics.Summary:
@@ -225,12 +227,13 @@ class Result:
 
         The values are led by (chain, draw). The function takes the data last: the run's, or `data`.
         """
-        self.verdict()
-        return observations.mapper(self.model, self.draws, self._is_double, data)(fn, key)
+        return self._posterior(data).map(fn, key)
 
-    @property
-    def _is_double(self) -> bool:
-        return self.settings.dtype == "float64"
+    def _posterior(self, data: PyTree = None) -> Posterior:
+        self.require_values()
+        model, is_double = self.model, self.settings.dtype == "float64"
+        target = model.target if model and data is None else Target(None, data)
+        return Posterior(self.stored, target, model.start if model else None, is_double)
 
     def predict(
         self, key: Any, /, *args: Any, redraw: str | Sequence[str] = (), **kwargs: Any
@@ -245,9 +248,8 @@ class Result:
             redraw: Variables to draw from their prior, given the rest, as for new groups. One
                 whose draws no longer fit the inputs is an error unless it is named here.
         """
-        self.verdict()
         new = Inputs(args, kwargs, frozenset([redraw] if isinstance(redraw, str) else redraw))
-        return observations.predict(self.model, self.draws, self._is_double, key, new)
+        return self._posterior().predict(key, new)
 
     def to_arviz(
         self,
@@ -273,14 +275,12 @@ class Result:
             observed_data: The observations, by the same names.
             max_draws: Thin every chain alike, to at most this many draws in all.
         """
-        self.verdict()
         groups = {
             "log_likelihood": log_likelihood,
             "posterior_predictive": posterior_predictive,
             "observed_data": observed_data,
         }
-        run = (self.model, self.stored, self._is_double)
-        return observations.export(*run, groups, max_draws, coords, dims)
+        return self._posterior().export(groups, max_draws, coords, dims)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write the result as a Zarr folder that `jaxmc.load` and xarray open.
@@ -288,7 +288,7 @@ class Result:
         An earlier state of this run at `path` is replaced. Any other run is replaced only with
         `overwrite=True`, and what is not a jaxmc run never is.
         """
-        self.verdict()
+        self.require_values()
         saved = Saved(on_host(self.run), self.settings, self.layout)
         store.save(path, saved, self.stored, overwrite)
 

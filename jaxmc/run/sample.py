@@ -12,16 +12,17 @@ from jax import Array
 from jax.custom_batching import sequential_vmap
 from jax.extend.core import get_opaque_trace_state
 
-from jaxmc.core.arguments import require_count
+from jaxmc.core.arguments import optional_count, require_count
 from jaxmc.core.jaxprs import open_closure, refusing_derivative
 from jaxmc.core.pytrees import PyTree, backend, on_host, precision, take
+from jaxmc.kernels.repairs import Repairs
 from jaxmc.model.findings import SamplingWarning
 from jaxmc.noise import Noise
 from jaxmc.run import config, loop
 from jaxmc.run.config import Model, Request
 from jaxmc.run.executor import Executor
+from jaxmc.run.host.session import Session
 from jaxmc.run.result import Result
-from jaxmc.run.session import Session
 from jaxmc.run.setup import set_up
 from jaxmc.storage import store
 from jaxmc.storage.buffers import as_returned, require_fits
@@ -91,8 +92,8 @@ def sample(
     model = config.read_model(log_density, init, kernel, data, constraints, keep)
     request = Request(
         num_chains=config.read_chains(model, num_chains),
-        num_warmup=config.optional_count("num_warmup", num_warmup, 0),
-        num_draws=config.optional_count("num_draws", num_draws, 1),
+        num_warmup=optional_count("num_warmup", num_warmup, 0),
+        num_draws=optional_count("num_draws", num_draws, 1),
         thin=require_count("thin", thin, 1),
         stores_draws=not isinstance(keep, str),
         is_double=config.read_dtype(dtype),
@@ -104,7 +105,7 @@ def sample(
         save_warmup=bool(save_warmup),
     )
     funnels: Any = None if reparameterize and request.num_warmup != 0 else {}
-    model = replace(model, funnels=funnels, fixes_data=True, sums_out=True)
+    model = replace(model, repairs=Repairs(funnels, sums_out=True))
     noise = config.read_key(key)
     if _is_transformed():
         return _sample_transformed(model, noise, request)
@@ -188,7 +189,7 @@ def resume(
         raise TypeError(
             f"resume takes a Result, not {result!r}. Open a stored one with jaxmc.load."
         )
-    result.verdict()
+    result.require_values()
     if num_draws is None and target_ess is None and max_seconds is None:
         num_draws = int(result.run.goal - result.num_draws)
         if num_draws <= 0:
@@ -201,7 +202,7 @@ def resume(
     request = Request(
         num_chains=settings.num_chains,
         num_warmup=settings.num_warmup,
-        num_draws=config.optional_count("num_draws", num_draws, 1),
+        num_draws=optional_count("num_draws", num_draws, 1),
         thin=settings.thin,
         stores_draws=settings.stores_draws,
         is_double=settings.dtype == "float64",

@@ -26,8 +26,8 @@ from jaxmc.kernels.base import Kernel, Spec, typed_position
 from jaxmc.kernels.custom import spec_of
 from jaxmc.kernels.default import default_kernel
 from jaxmc.kernels.gibbs.collapsed import with_labels_summed
-from jaxmc.kernels.reparameterized import Reparameterized, with_funnels_undone
-from jaxmc.kernels.tempering.jumping import Jumping, can_jump, crosses_modes
+from jaxmc.kernels.repairs import Repairs
+from jaxmc.kernels.tempering.jumping import can_jump
 from jaxmc.model.coordinates import Coordinates
 from jaxmc.model.data import cast, fix_integers, missing_values, text_columns
 from jaxmc.model.starts import Drawn, Start
@@ -81,7 +81,7 @@ def _set_up(
         structured = kernel.spec(target, position, None).structured if model.fixes_data else ()
         target = target.replace(function=target.traced(target.function, position))
         target = with_indices_fixed(target, position, structured)
-        if model.kernel is None and model.sums_out:
+        if model.kernel is None and model.repairs.sums_out:
             kernel = with_labels_summed(kernel, target, position)
     spec, start = spec_of(kernel, target, position, num_chains), model.start.typed(position)
     if num_chains is None:
@@ -91,12 +91,8 @@ def _set_up(
         num_chains = -(-wanted // unit) * unit
         spec = spec_of(kernel, target, position, num_chains)
 
-    if model.funnels is None:
-        kernel = with_funnels_undone(kernel, spec, target, position, num_chains)
-    elif model.funnels and not isinstance(kernel, Reparameterized):
-        kernel = Reparameterized.unfitted(kernel, model.funnels)
-    if model.jumps and not crosses_modes(kernel):
-        kernel = Jumping(kernel)
+    kernel = model.repairs.around(kernel, spec, target, position, num_chains)
+    spec = spec_of(kernel, target, position, num_chains) if model.repairs.jumps else spec
 
     def user_code(target: Target, position: PyTree, kernel: Kernel, noise: Noise) -> PyTree:
         return [call(noise) for call in spec_of(kernel, target, position, num_chains).user_code]
@@ -114,7 +110,7 @@ def _set_up(
     least_mode = None
     if _can_scout(kernel, spec, target, position) and num_chains >= scouts.LEAST_CHAINS:
         # Chains that cross are in a small mode only now and then.
-        least_mode = 12 / num_chains if crosses_modes(kernel) else 1e-3
+        least_mode = 12 / num_chains if spec.crosses_modes else 1e-3
     return Setup(program, kernel, start, position, spec, num_chains, least_mode)
 
 
@@ -122,7 +118,7 @@ def _can_scout(kernel: Kernel, spec: Spec, target: Target, position: PyTree) -> 
     # A funnel has no summit, and far out a solver's loop may never end.
     return (
         isinstance(target.function, Traced)
-        and not isinstance(kernel, Reparameterized)
+        and not Repairs.of(kernel).funnels
         and not jaxprs.is_opaque(target.function.jaxpr)
         and can_jump(kernel, spec, target, position)
         and Coordinates(target, position).dimension <= scouts.MOST_DIMENSION

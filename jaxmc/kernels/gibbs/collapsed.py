@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmc.core.cache import briefly, remembered, signature
+from jaxmc.core.cache import remembered, signature
+from jaxmc.core.in_numpy import briefly
 from jaxmc.core.pytrees import PyTree, all_finite, is_traced, pytree
 from jaxmc.kernels.base import ChainState, Collapsed, Kernel, Spec
 from jaxmc.kernels.gibbs.discrete import Discrete

@@ -42,7 +42,7 @@ class Jumping(Wrapper):
         return moved, Info(info.stats, (info.feedback, visit))
 
     def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
-        return spec_of(self.kernel, target, position, num_chains)
+        return replace(spec_of(self.kernel, target, position, num_chains), crosses_modes=True)
 
     def tuner(self, target: Target, position: PyTree) -> Tuner:
         def init(self: Jumping, states: ChainState) -> tuple[Jumping, Memory]:
@@ -59,10 +59,6 @@ class Jumping(Wrapper):
             return replace(seen, feedback=feedback, context=modes)
 
         return chain(Tuner(init, update), nested(self.kernel.tuner(target, position), within_modes))
-
-
-def crosses_modes(kernel: Kernel) -> bool:
-    return isinstance(kernel, Jumping | Tempered)
 
 
 def can_jump(kernel: Kernel, spec: Spec, target: Target, position: PyTree) -> bool:

@@ -205,7 +205,7 @@ class Tempered(Kernel, LadderJudge):
         # A state needs a few hundred steps to cross the ladder and come back.
         spec = inner | Spec(num_warmup=25 * self.num_levels, user_code=(user_code,))
         # One map cannot suit every temperature.
-        return replace(spec, scale_free=())
+        return replace(spec, scale_free=(), crosses_modes=True)
 
     def tuner(self, target: Target, position: PyTree) -> Tuner:
         inner = self.target_level().tuner(target, position)

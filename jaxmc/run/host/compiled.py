@@ -16,6 +16,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmc.checks import probes
 from jaxmc.core.cache import compile_soon, in_background, num_cores, remembered, signature
+from jaxmc.core.fingerprints import Traced
+from jaxmc.core.in_numpy import prepare_soon
+from jaxmc.core.jaxprs import is_opaque
 from jaxmc.core.pytrees import AnyArray, PyTree, backend, on_host, shapes_of
 from jaxmc.kernels.base import ChainState, Info, Kernel
 from jaxmc.model.findings import Check
@@ -34,8 +37,8 @@ _BUFFER_BYTES = {"cpu": 2**21, "other": 2**28}
 # Starts that cannot be evaluated are scattered again, this many times closer.
 _RETREAT = 8
 _PROBES = 8 * probes.NUM_PROBED
-# Unoptimised code compiles in half the time and runs about 20 times as slowly. Up to this many
-# numbers in a call of `sample`, that is a gain.
+# NumPy needs no compiling, and unoptimised code half as much, but they run 5 to 20 times as slowly.
+# Up to this many numbers in a call of `sample`, that is a gain.
 _BRIEF_WORK = 3e7
 # Transposing reads a cache line from each row of a buffer. This many lines stay in the cache.
 _ROWS_IN_CACHE = 256
@@ -77,11 +80,27 @@ class HostExecutor(Executor):
         return remembered((name, type(self).__name__, self._key, self.width), make)
 
     def _compile(
-        self, name: Any, jit: Callable[[], Any], *args: PyTree, repeats: float
+        self,
+        name: Any,
+        jit: Callable[[], Any],
+        *args: PyTree,
+        repeats: float,
+        must_compile: bool = False,
     ) -> Future[Any]:
         """`repeats` is about how many times the program evaluates the model in one call."""
-        options: Any = {"is_brief": self.work * repeats < _BRIEF_WORK, "num_chains": self.width}
-        return remembered((name, signature(args)), lambda: compile_soon(jit(), *args, **options))
+        is_brief = self.work * repeats < _BRIEF_WORK
+        prepare: Any = partial(compile_soon, is_brief=is_brief, num_chains=self.width)
+        # A loop of unknown length, such as a solver's, may run far too many operations for NumPy.
+        if is_brief and not (must_compile or self._is_opaque):
+            prepare = prepare_soon
+        return remembered((name, signature(args)), lambda: prepare(jit(), *args))
+
+    @cached_property
+    def _is_opaque(self) -> bool:
+        density = self.program.target.function
+        return self._remember(
+            "opaque", lambda: isinstance(density, Traced) and is_opaque(density.jaxpr)
+        )
 
     def _jit(self, fn: Callable[..., Any], **options: Any) -> Any:
         if self.mesh is not None:
@@ -147,7 +166,7 @@ class HostExecutor(Executor):
         _ = is_new and self._begin_program
         # A model may compute while it is traced, and that would queue behind the large programs.
         _ = self.program.target.function and self.double
-        _ = is_warming and self._has_warm_program and self._warm_program, self._draw_program
+        _ = self._draw_program, is_warming and self._has_warm_program and self._warm_program
         self._remember("rehearsed", self._rehearse_checks)
 
     def adopt(self, kernel: Kernel) -> None:
@@ -158,14 +177,15 @@ class HostExecutor(Executor):
                 vars(self).pop(name, None)
 
     def _rehearse_checks(self) -> bool:
-        """Go through the checks with no values, which starts compiling them."""
+        """Go through the checks with made-up values, which starts preparing them."""
 
-        def ones(shapes: PyTree) -> PyTree:
-            return jax.tree.map(lambda x: np.ones(x.shape, x.dtype), shapes)
+        def made_up(shapes: PyTree, *_: PyTree) -> PyTree:
+            random = np.random.default_rng(0).random
+            return jax.tree.map(lambda x: random(x.shape).astype(x.dtype), shapes)
 
         blind: Any = copy.copy(self)
-        blind.call = lambda fn, *args: ones(vars(self._checker(fn, *args)[0])["shapes"])
-        positions = ones(self.begun[2].position)
+        blind._ready = lambda *args: partial(made_up, vars(self._checker(*args))["shapes"])
+        positions = made_up(self.begun[2].position)
         blind.scout(positions)
         blind.check_indices(positions)
         blind.check_kernel(positions, np.asarray(0))
@@ -178,18 +198,17 @@ class HostExecutor(Executor):
             self._warm_program if is_warming and self._has_warm_program else self._draw_program
         ).result()
 
-    def _checker(
-        self, fn: Callable[..., Any], program: PyTree, *args: PyTree
-    ) -> tuple[Future[Any], PyTree]:
-        args = (replace(program, mesh=None), *args)
+    def _checker(self, fn: Callable[..., Any], program: PyTree, *args: PyTree) -> Future[Any]:
         evaluations = self.setup.spec.check_evaluations
-        counts: dict[Any, float] = {programs.check_kernel: evaluations, programs.scout: math.inf}
+        counts: dict[Any, float] = {programs.check_kernel: evaluations, programs.sound: math.inf}
         repeats = (counts | {programs.screen_indices: 1}).get(fn, _PROBES)
-        return self._compile(fn, lambda: jax.jit(partial(fn)), *args, repeats=repeats), args
+        # The probe measures the rounding of compiled code, so NumPy cannot stand in for it.
+        options: Any = {"repeats": repeats, "must_compile": fn is programs.probe}
+        return self._compile(fn, lambda: jax.jit(partial(fn)), _local(program), *args, **options)
 
-    def call(self, fn: Callable[..., Any], *args: PyTree) -> Any:
-        compiled, args = self._checker(fn, *args)
-        return on_host(compiled.result()(*args))
+    def _ready(self, fn: Callable[..., Any], *examples: PyTree) -> Callable[..., Any]:
+        prepared = self._checker(fn, *examples).result()
+        return lambda program, *args: on_host(prepared(_local(program), *args))
 
     def call_each(self, fn: Callable[..., Any], setup: Setup, cases: list[Any]) -> list[Any]:
         return [self.call(fn, setup.program, *case) for case in cases]
@@ -200,9 +219,6 @@ class HostExecutor(Executor):
 
     def _can_lower(self, setup: Setup) -> bool:
         return True
-
-    def when(self, condition: AnyArray, fn: Callable[[Run], Run], run: Run) -> Run:
-        return fn(run) if condition else run
 
     def begin(self) -> tuple[Kernel, Memory, ChainState, AnyArray]:
         chains = np.arange(self.chains.size, dtype=np.uint32)
@@ -297,6 +313,10 @@ class HostExecutor(Executor):
             return jax.tree.map(
                 lambda x: np.empty(x.shape, x.dtype), self._buffers(self._capacity, self._padding)
             )
+
+
+def _local(program: programs.Program) -> programs.Program:
+    return program if program.mesh is None else replace(program, mesh=None)
 
 
 def _copy_draws(buffer: jax.Array, out: np.ndarray) -> None:

@@ -10,21 +10,19 @@ import numpy as np
 
 from jaxmc.checks.goal import Goal
 from jaxmc.core.jaxprs import calls_back
-from jaxmc.core.pytrees import PyTree, instances, on_host, precision
+from jaxmc.core.pytrees import PyTree, on_host, precision
 from jaxmc.kernels.base import Kernel
-from jaxmc.kernels.gibbs.collapsed import CollapsedGibbs
-from jaxmc.kernels.reparameterized import Reparameterized
-from jaxmc.kernels.tempering.jumping import Jumping
+from jaxmc.kernels.repairs import Repairs
 from jaxmc.model.data import overflows
 from jaxmc.model.starts import PerChain
 from jaxmc.noise import Noise
-from jaxmc.run.compiled import HostExecutor
 from jaxmc.run.config import Model, Request, on_devices
-from jaxmc.run.host import Host, NeedsFloat64, NeedsJumps
+from jaxmc.run.host.compiled import HostExecutor
+from jaxmc.run.host.driver import Host, NeedsFloat64, NeedsJumps
+from jaxmc.run.host.stepwise import StepwiseExecutor
 from jaxmc.run.program import log_densities
 from jaxmc.run.result import Result
 from jaxmc.run.setup import Setup, set_up
-from jaxmc.run.stepwise import StepwiseExecutor
 from jaxmc.state.layout import Layout
 from jaxmc.state.run import Run, Settings
 from jaxmc.storage import identity
@@ -92,7 +90,7 @@ class Session:
         kept = replace(run, tuning=None) if run.warmup.is_done else run
         result = Result.of(kept, executor.settings, executor.layout, stored, self.model)
         if (verdict := self._host.verdict) and verdict.run is run:
-            vars(result)["problems"] = verdict.problems
+            vars(result)["_verdict"] = verdict
         return result
 
     def _sample(self) -> None:
@@ -117,20 +115,13 @@ class Session:
             except NeedsFloat64:
                 is_double, may_upgrade = True, False
             except NeedsJumps as found:
-                self.model = replace(self.model, jumps=True, seeds=found.args[0])
+                repairs = replace(self.model.repairs, jumps=True)
+                self.model = replace(self.model, repairs=repairs, seeds=found.args[0])
             self._host = saved = None
 
     def _follow(self, kernel: Kernel) -> None:
         """A run goes on with whatever was put around its kernel when it began."""
-        stand_ins = [each.stand_ins for each in instances(kernel, Reparameterized)]
-        self.model = replace(
-            self.model,
-            funnels={name: x.shape for each in stand_ins for name, x in each.items()},
-            fixes_data=True,
-            sums_out=bool(instances(kernel, CollapsedGibbs)),
-            jumps=bool(instances(kernel, Jumping)),
-            seeds=None,
-        )
+        self.model = replace(self.model, repairs=Repairs.of(kernel), seeds=None)
 
     def _attempt(self, is_double: bool, may_upgrade: bool, saved: Saved | None) -> None:
         request, checkpoint = self.request, self._checkpoint
@@ -152,7 +143,7 @@ class Session:
             goal = request.goal(setup.spec, executor.layout, settings, executor.work)
             host = self._new_host(executor, goal, None)
             host.may_upgrade, is_exact = may_upgrade, isinstance(self.model.start, PerChain)
-            host.may_jump = not (self.model.jumps or is_exact)
+            host.may_jump = not (self.model.repairs.jumps or is_exact)
             # A checkpoint is there to be continued, so it keeps its whole warm-up.
             host.may_hurry = bool(
                 request.max_seconds and request.num_warmup is None and not checkpoint

@@ -15,12 +15,11 @@ from jaxmc.checks.problems import FATAL, Verdict
 from jaxmc.checks.states import gradient_checks
 from jaxmc.core.pytrees import take
 from jaxmc.core.variables import describe
-from jaxmc.kernels.tempering.jumping import crosses_modes
 from jaxmc.model.findings import Check
 from jaxmc.model.starts import PerChain, bad_start
 from jaxmc.run import loop
-from jaxmc.run.compiled import HostExecutor
-from jaxmc.run.deadline import Deadline
+from jaxmc.run.host.compiled import HostExecutor
+from jaxmc.run.host.deadline import Deadline
 from jaxmc.state.moments import RunningMoments
 from jaxmc.state.run import Run
 from jaxmc.storage.buffers import MemorySink
@@ -184,7 +183,7 @@ class Host:
     def _scouted(self, run: Run) -> Run:
         sightings, positions = self.executor.scout(run.states.position), run.states.position
         if sightings and self.may_jump and not run.moments.count:
-            is_new = ~sightings.is_visited | (not crosses_modes(run.kernel))
+            is_new = ~sightings.is_visited | (not self.executor.setup.spec.crosses_modes)
             if (found := np.flatnonzero(sightings.is_real & is_new)).size:
                 # Every other chain stays where it is.
                 chains = np.arange(self.settings.num_chains)

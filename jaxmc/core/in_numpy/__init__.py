@@ -1,0 +1,187 @@
+"""Run a trace with NumPy, where compiling it would take longer than all of its calls.
+
+XLA takes about 10 ms for each fused operation that it compiles, and NumPy about a microsecond for
+each small one that it runs. Long loops, and operations that have no rule, are compiled one by one.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmc.core import jaxprs
+from jaxmc.core.cache import compile_soon
+from jaxmc.core.graph import Graph, Node
+from jaxmc.core.in_numpy.rules import Operation, rule_for
+from jaxmc.core.jaxprs import Jaxpr, JaxprEqn
+from jaxmc.core.log_beta import with_short_log_beta
+from jaxmc.core.pytrees import PyTree, backend, is_key, is_traced, shapes_of
+
+# A loop that runs more operations than this is compiled.
+_MOST_REPEATED = 800
+# Beyond this many operations to compile apart, the whole program is quicker to compile.
+_MOST_APART = 16
+_TYPES = {
+    *map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8", "c8", "c16"])
+}
+
+
+def prepare_soon(fn: jax.stages.Wrapped, *args: PyTree) -> Future[Any]:
+    """As `compile_soon`, for a program that will compute little in all."""
+    traced, apart = fn.trace(*shapes_of(args)), list[_Compiled]()
+    jaxpr = traced.lojax.jaxpr
+    try:
+        # A callback must see what it would in a run.
+        if backend() != "cpu" or jaxpr.effects or jaxprs.calls_back(jaxpr):
+            raise NotImplementedError
+        steps = _Steps(jaxpr, apart)
+    except NotImplementedError:
+        return compile_soon(fn, *args, is_brief=True)
+    for each in apart:
+        each.start()
+    future: Future[Any] = Future()
+    vars(future)["shapes"] = traced.out_info
+    future.set_result(partial(_call, steps, jax.tree.structure(traced.out_info)))
+    return future
+
+
+def briefly(fn: Callable[..., PyTree], *examples: PyTree) -> Callable[..., PyTree]:
+    """`fn` for a few calls, without compiling a program for each of its operations.
+
+    What it returns that is known while tracing stays exactly as it is.
+    """
+    seen: list[Any] = []
+
+    def unknown(*args: PyTree) -> list[Any]:
+        seen[:] = jax.tree.flatten(fn(*args))
+        return [leaf for leaf in seen[0] if is_traced(leaf)]
+
+    traced = with_short_log_beta(jax.make_jaxpr(unknown)(*examples))
+    run = partial(jax.core.eval_jaxpr, traced.jaxpr)
+
+    def inputs(args: PyTree) -> tuple[Any, ...]:
+        pairs = zip(jax.tree.leaves(args), traced.in_avals, strict=True)
+        return traced.consts, *(x if is_traced(x) else np.asarray(x, y.dtype) for x, y in pairs)
+
+    program: Callable[..., Any] = run
+    if not is_traced(inputs(examples)) and traced.out_avals:
+        program = prepare_soon(jax.jit(run), *inputs(examples)).result()
+
+    def call(*args: PyTree) -> PyTree:
+        found = iter(program(*inputs(args)) if traced.out_avals else ())
+        return jax.tree.unflatten(seen[1], [next(found) if is_traced(x) else x for x in seen[0]])
+
+    return call
+
+
+def _call(steps: "_Steps", structure: Any, *args: PyTree) -> PyTree:
+    # One layout in memory, and so one order of summation, whether a run is new or resumed.
+    with np.errstate(all="ignore"):
+        leaves = jax.tree.leaves(args)
+        outputs = steps(*[None if is_key(x) else np.asarray(x, order="C") for x in leaves])
+    return jax.tree.unflatten(structure, [np.array(x, order="C", copy=None) for x in outputs])
+
+
+class _Compiled:
+    """One equation, as a program of its own."""
+
+    def __init__(self, eqn: JaxprEqn) -> None:
+        self.eqn = eqn
+
+    def start(self) -> None:
+        shapes = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in self.eqn.invars]
+        self.program = compile_soon(jax.jit(partial(jaxprs.bind, self.eqn)), shapes)
+
+    def __call__(self, *arrays: Any) -> Any:
+        outputs = [*map(np.asarray, self.program.result()(list(arrays)))]
+        return outputs if self.eqn.primitive.multiple_results else outputs[0]
+
+
+class _Steps:
+    """A trace as a list of calls on numbered slots. `apart` gains the equations to compile."""
+
+    def __init__(self, jaxpr: Jaxpr, apart: list[_Compiled]) -> None:
+        graph, self._apart = Graph(jaxpr, lambda eqn: True), apart
+        if any(getattr(node.aval, "dtype", None) not in _TYPES for node in graph.nodes):
+            raise NotImplementedError("NumPy lacks one of its types.")
+        self._slots: list[Any] = [None] * len(graph.inputs)
+        self._steps: list[tuple[Operation, list[int], int | list[int]]] = []
+        places, unused = {node: i for i, node in enumerate(graph.inputs)}, list[int]()
+        readers = {node: len(node.users) + (node in graph.outputs) for node in graph.nodes}
+
+        def place(node: Node) -> int:
+            # Reusing slots frees each array as soon as it can be.
+            if node.eqn and unused:
+                return places.setdefault(node, unused.pop())
+            self._slots.append(None if node.eqn else np.asarray(node.constant)[()])
+            return places.setdefault(node, len(self._slots) - 1)
+
+        for node in graph.nodes:
+            if node.eqn is None:
+                _ = node in places or place(node)
+                continue
+            if node not in places:
+                inputs, outputs = [places[x] for x in node.inputs], [*map(place, node.siblings)]
+                is_single = not node.eqn.primitive.multiple_results
+                self._steps.append(
+                    (self._rule(node.eqn), inputs, outputs[0] if is_single else outputs)
+                )
+            for source in node.inputs:
+                readers[source] -= 1
+                unused += [places[source]] * (readers[source] == 0 and source.eqn is not None)
+        self._outputs = [places[node] for node in graph.outputs]
+
+    def __call__(self, *args: Any) -> list[Any]:
+        slots = [*args, *self._slots[len(args) :]]
+        for operation, inputs, output in self._steps:
+            value = operation(*[slots[i] for i in inputs])
+            if isinstance(output, int):
+                slots[output] = value
+            else:
+                for index, each in zip(output, value, strict=True):
+                    slots[index] = each
+        return [slots[i] for i in self._outputs]
+
+    def _rule(self, eqn: JaxprEqn) -> Operation:
+        name, params, inner = eqn.primitive.name, eqn.params, partial(_Steps, apart=self._apart)
+        if name == "cond":
+            branches = [*map(inner, params["branches"])]
+            return lambda index, *operands: branches[index](*operands)
+        if name == "while":
+            ends = np.cumsum([params["cond_nconsts"], params["body_nconsts"]])
+            if not params["cond_jaxpr"].out_avals[0].shape:
+                return partial(
+                    _while, inner(params["cond_jaxpr"]), inner(params["body_jaxpr"]), ends
+                )
+        if name == "scan":
+            repeated = params["length"] * sum(1 for _ in jaxprs.equations(params["jaxpr"]))
+            if 0 < repeated <= _MOST_REPEATED:
+                order = range(params["length"])[:: -1 if params["reverse"] else 1]
+                return partial(
+                    _scan, inner(params["jaxpr"]), np.cumsum(jaxprs.scan_counts(eqn)), order
+                )
+        if operation := rule_for(eqn):
+            return operation
+        if len(self._apart) == _MOST_APART:
+            raise NotImplementedError("Too many of its operations have no rule.")
+        self._apart.append(_Compiled(eqn))
+        return self._apart[-1]
+
+
+def _while(test: _Steps, body: _Steps, ends: np.ndarray, *args: Any) -> Sequence[Any]:
+    carry: Sequence[Any] = args[ends[1] :]
+    while test(*args[: ends[0]], *carry)[0]:
+        carry = body(*args[ends[0] : ends[1]], *carry)
+    return carry
+
+
+def _scan(body: _Steps, ends: np.ndarray, order: range, *args: Any) -> list[Any]:
+    carry, rows = list(args[ends[0] : ends[1]]), []
+    for index in order:
+        outputs = body(*args[: ends[0]], *carry, *(x[index] for x in args[ends[1] :]))
+        carry = outputs[: len(carry)]
+        rows.append(outputs[len(carry) :])
+    return carry + [np.stack(column[:: order.step]) for column in zip(*rows, strict=True)]

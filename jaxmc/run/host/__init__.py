@@ -1,0 +1,1 @@
+"""What only a call outside any transformation has: compiled chunks, time, files and Ctrl-C."""

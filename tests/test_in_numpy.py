@@ -1,0 +1,111 @@
+"""A trace gives the same under NumPy as it does compiled."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from jax import lax
+from jax.scipy import special
+
+import jaxmc
+from jaxmc.core import in_numpy
+from jaxmc.core.chain_map import map_chains
+from jaxmc.core.in_numpy import prepare_soon
+
+EDGES = [0.0, 0.5, -0.5, 1.5, 2.5, -2.5, 3e9, -3e9, np.inf, -np.inf, np.nan]
+ORDINARY = st.integers(-2000, 2000).map(lambda n: n / 256)
+INDICES = arrays(np.int32, 3, elements=st.integers(-7, 7))
+
+
+def elementwise(x, n):
+    plain = "abs ceil cos exp expm1 floor isfinite isnan log log1p rint sign sqrt square tanh"
+    found = [getattr(jnp, name)(x) for name in plain.split()]
+    found += [lax.round(x), lax.rsqrt(x), x**-2, x**3, 2**x, jnp.clip(x, -1, x[0]), x / x[::-1]]
+    found += [jnp.where(x > 0, x, n), jnp.where(n[0] > 0, x, 1), jnp.minimum(x, 1)]
+    return [*found, x.astype(np.int32), x.astype(bool), jax.nn.sigmoid(x), special.erfc(x)]
+
+
+def whole_numbers(x, n):
+    other, bits = jnp.where(n[::-1] == 0, 2, n[::-1]), n.astype(np.uint32)
+    return [lax.div(n, other), lax.rem(n, other), n // other, n % other, bits >> 3, bits << 29, ~n]
+
+
+def rearranging(x, n):
+    found = [x.T, x[::-1, ::2], x[1, None], jnp.stack([x, -x], 1), jnp.concatenate([x, x], 1)]
+    found += [*jnp.split(x, [1], 1), *jnp.unstack(x, axis=1), jnp.broadcast_to(x[:, :1], (2, 4, 3))]
+    found += [lax.pad(x, 7.0, [(1, 0, 1), (0, 2, 0)]), lax.broadcasted_iota(int, (2, 3), 1)]
+    found += [x[n], x[:, n], x[n, n], x[n[0]], jnp.take(x, n, 0), x.at[n].add(1)]
+    starts = [n[0], n[1]]
+    return [
+        *found,
+        lax.dynamic_slice(x, starts, (2, 2)),
+        lax.dynamic_update_slice(x, x[2:, 1:], starts),
+    ]
+
+
+def reducing(x, n):
+    found = [x.sum(0), x.prod(1), x.max(), x.min(1), (x > 0).all(0), (x > 0).any(), x.cumsum(1)]
+    products = [x @ x.T, x[0] @ x[1], jnp.einsum("ij,ik->ikj", x, x), jnp.einsum("ij,ij->j", x, x)]
+    return [
+        *found,
+        x.argmax(0),
+        x.argmin(1),
+        *products,
+        x[:0].max(0, initial=1),
+        special.gammaln(x * x + 1),
+    ]
+
+
+def control_flow(x, n):
+    def step(total, row):
+        return total + row, total * row
+
+    scans = [lax.scan(step, x[0], x, reverse=flag) for flag in (False, True)]
+    counted = lax.while_loop(lambda c: c[0] < n[0], lambda c: (c[0] + 1, c[1] + x), (0, x))
+    each = jax.vmap(lambda k: lax.while_loop(lambda i: i < k, lambda i: i + 2, 0))(n)
+    long = lax.fori_loop(0, 1000, lambda i, total: total + x, x)
+    return [scans, counted, each, long, lax.switch(n[1], [jnp.sin, jnp.abs, lambda x: x], x)]
+
+
+def chains(x, n):
+    def one(column, chain):
+        noise = jaxmc.Noise((np.uint32(1), np.uint32(2)), chain.astype(np.uint32))
+        return noise.normal((5,)), noise.uniform(), (column**2).sum()
+
+    return map_chains(one, x, n)
+
+
+@pytest.mark.parametrize(
+    "fn", [elementwise, whole_numbers, rearranging, reducing, control_flow, chains]
+)
+def test_numpy_agrees_with_xla(fn, monkeypatch):
+    compiled, elements = jax.jit(fn), ORDINARY | st.sampled_from(EDGES * (fn is elementwise) or [0])
+    interpreted = prepare_soon(
+        compiled, np.zeros((4, 3), np.float32), np.zeros(3, np.int32)
+    ).result()
+    assert interpreted.func is in_numpy._call
+
+    @settings(max_examples=60, derandomize=True, deadline=None, database=None)
+    @given(arrays(np.float32, (4, 3), elements=elements), INDICES)
+    def check(x, n):
+        found, expected = (jax.tree.leaves(each(x, n)) for each in (interpreted, compiled))
+        for index, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+            np.testing.assert_allclose(ours, theirs, 2e-5, 2e-5, err_msg=f"{index}", strict=True)
+
+    check()
+
+
+def test_what_numpy_cannot_run_is_compiled(key):
+    seen = []
+
+    def noting(x):
+        jax.debug.callback(seen.append, x)
+        return x + 1
+
+    one = np.float32(1)
+    assert prepare_soon(jax.jit(noting), one).result()(one) == 2 and seen == [1]
+    assert prepare_soon(jax.jit(jax.random.normal), key).result()(key) == jax.random.normal(key)
+    assert prepare_soon(jax.jit(lambda x: x.astype(jnp.bfloat16) / 3), one).result()(one) != one / 3
