@@ -11,6 +11,7 @@ import pytest
 
 import jaxmc
 from jaxmc.run.host import driver
+from jaxmc.run.host.compiled import HostExecutor
 from tests.exact import COUNTS, poisson_rate
 
 #: For tests that compare short runs bit for bit, and do not need them to have converged.
@@ -48,7 +49,7 @@ def interrupt_at(monkeypatch, iteration):
     monkeypatch.setattr(driver, "_CHUNK_SECONDS", 0)
     pending = [KeyboardInterrupt]
     for name in ("warm", "draw"):
-        method = getattr(driver.HostExecutor, name)
+        method = getattr(HostExecutor, name)
 
         def chunk(executor, run, *args, original=method, **kwargs):
             outcome = original(executor, run, *args, **kwargs)
@@ -56,4 +57,4 @@ def interrupt_at(monkeypatch, iteration):
                 raise pending.pop()
             return outcome
 
-        monkeypatch.setattr(driver.HostExecutor, name, chunk)
+        monkeypatch.setattr(HostExecutor, name, chunk)

@@ -13,7 +13,7 @@ import pytest
 import xarray
 
 import jaxmc
-from jaxmc.run.host import driver
+from jaxmc.run.host.compiled import HostExecutor
 from jaxmc.storage.archive import Archive
 from tests.exact import COUNTS, poisson_rate
 from tests.runs import (
@@ -39,7 +39,7 @@ def test_the_same_call_returns_the_finished_run(options, path, monkeypatch):
     assert_same(poisson_run(checkpoint=path, **options), expected)
     assert_same(jaxmc.load(path), expected)
     for name in ("begin", "warm", "draw"):
-        monkeypatch.delattr(driver.HostExecutor, name)
+        monkeypatch.delattr(HostExecutor, name)
     assert_same(poisson_run(checkpoint=path, **options), expected)
 
 
@@ -51,7 +51,7 @@ def test_the_same_call_continues(iteration, path, monkeypatch):
     monkeypatch.undo()
     assert jaxmc.load(path).run.iteration == jaxmc.interrupted().run.iteration >= iteration
     expected = poisson_run()
-    monkeypatch.delattr(driver.HostExecutor, "begin")
+    monkeypatch.delattr(HostExecutor, "begin")
     assert_same(poisson_run(checkpoint=path), expected)
 
 
@@ -122,7 +122,7 @@ def test_a_disk_that_fills_at_any_write_keeps_a_state_to_go_on_from(path, monkey
 def test_a_disk_that_is_too_small_is_found_before_warm_up(path, monkeypatch):
     usage = shutil.disk_usage(path.parent)._replace(free=10**6)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    monkeypatch.delattr(driver.HostExecutor, "warm")
+    monkeypatch.delattr(HostExecutor, "warm")
     with pytest.raises(OSError, match=r"GB free.*thin="):
         poisson_run(checkpoint=path, num_draws=10**8)
 

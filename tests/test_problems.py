@@ -162,6 +162,15 @@ def test_a_long_tail_is_remarked_on_and_one_with_no_mean_is_a_problem(key):
 
 
 @pytest.mark.slow
+def test_an_sd_that_a_tail_leaves_too_low_is_never_passed_in_silence():
+    for seed in range(6):
+        with warnings.catch_warnings(action="ignore"):
+            result = jaxmc.sample(jax.random.key(seed), stats.t.logpdf, 1.0, data=2.5)
+        is_remarked = "sd of x uncertain" in result.summary().notes[-1]
+        assert is_remarked or "heavy_tails" in kinds(result) or result.std > 0.95 * 5**0.5
+
+
+@pytest.mark.slow
 def test_healthy_runs_rarely_report_a_problem():
     sweep = jaxmc.gibbs(
         {"x": jaxmc.conditional(two_modes_given("y")), "y": jaxmc.conditional(two_modes_given("x"))}

@@ -98,7 +98,9 @@ def index_checks(
         outputs, is_outside = jaxprs.bind(sites[path], args), jnp.bool_(False)
         for axis, use in zip(_axes(sites[path]), uses[path], strict=True):
             index = jnp.asarray(axis.pick(args)).astype(record.dtype)
-            record = record.at[rows.index(use)].max(jnp.stack([-index.min(), index.max()]))
+            is_own = np.arange(len(rows))[:, None] == rows.index(use)
+            extremes = jnp.maximum(record, jnp.stack([-index.min(), index.max()]))
+            record = jnp.where(is_own, extremes, record)
             is_outside = is_outside | (index < 0) | (index >= axis.size)
         if uses[path][0].reads and not is_key(outputs[0]):
             outputs = [_changed(sites[path], outputs[0], is_outside & is_changed)]

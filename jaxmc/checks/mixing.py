@@ -165,11 +165,16 @@ class Mixing:
         moments = self._second_moment(self._late if is_late else self.total)
         return moments.std(1) / moments.mean(1) / self.settings.num_chains**0.5
 
-    def has_long_tails(self, is_late: bool = False) -> np.ndarray:
-        """Where a few chains' excursions carry the variance, far beyond what their ESS explains."""
+    def has_long_tails(self, is_late: bool = False, share: float = 1.0) -> np.ndarray:
+        """Where a few chains' excursions carry the variance, far beyond what their ESS explains.
+
+        `share` lowers the error of the variance from which that counts.
+        """
         error, draws = self.variance_error(is_late), self.total.count * self.settings.num_chains
-        # A short run knows the variance of any skewed variable less well.
-        most = _MOST_VARIANCE_ERROR * max(_AMPLE_DRAWS / draws, 1) ** (1 / 3)
+        # A short run knows the variance of any skewed variable less well. A long one that lingers
+        # must know it better, or it would stop as soon as chance took the error below the limit.
+        shortness = np.maximum(_AMPLE_DRAWS / draws, ~self.lingers())
+        most = share * _MOST_VARIANCE_ERROR * shortness ** (1 / 3)
         return (error > most / (1 + is_late)) & (error**2 > 20 / self.ess())
 
     def lingers(self) -> np.ndarray:

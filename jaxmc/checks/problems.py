@@ -11,8 +11,9 @@ from jaxmc import diagnostics
 from jaxmc.checks import probes
 from jaxmc.checks.mixing import Mixing
 from jaxmc.core.pytrees import PyTree, instances, leaf_names, rows
+from jaxmc.core.variables import listed
 from jaxmc.kernels.base import Judge
-from jaxmc.model.findings import Problem, listed
+from jaxmc.model.findings import Problem
 from jaxmc.state.layout import Layout, unwrapped
 from jaxmc.state.run import Run, Settings
 
@@ -21,6 +22,9 @@ _MOST_DIVERGENT = 1e-3
 # One step in a default run. Below this acceptance, runs of rejections are no surprise.
 _MOST_STUCK, _HEALTHY_ACCEPTANCE = 1e-5, 0.7
 _MOST_NAN = 0.05
+# A Student-t with 2.5 degrees of freedom comes out with an sd 15% low, at half the error that
+# makes a run go on.
+_REMARKED_SHARE = 0.45
 _LEAST_STEPS_TO_FREEZE = 100
 # With fewer chains, their means say too little, and the draws themselves are cheap to analyse.
 _FEW_CHAINS = 16
@@ -54,8 +58,7 @@ class Verdict:
     def _names(self, flags: np.ndarray, order: np.ndarray | None = None) -> str:
         found = np.flatnonzero(flags)
         found = found if order is None else found[np.argsort(order[found])]
-        shown = [self.layout.name(int(row)) for row in found[:4]]
-        return ", ".join(shown) + f" and {len(found) - 4} more" * (len(found) > 4)
+        return listed(found, 4, self.layout.name)
 
     def _stats(self, wanted: str) -> Iterator[tuple[str, np.ndarray]]:
         """For each block that reports a stat, how to name the block, and each chain's mean."""
@@ -130,13 +133,14 @@ class Verdict:
     @property
     def remarks(self) -> tuple[str, ...]:
         """What limits a figure of the summary, although the draws are sound."""
-        if self.problems or not (long := self.has_long_tails()).any():
-            return ()
         with np.errstate(all="ignore"):
-            errors = self.mixing.variance_error()[: self.size] / 2
+            long = self.mixing.has_long_tails(share=_REMARKED_SHARE)[: self.size] & self.is_real
+            errors = self.mixing.variance_error()[: self.size]
+        if self.problems or not long.any():
+            return ()
         return (
-            f"Long tails leave the sd of {self._names(long, -errors)} uncertain, by "
-            f"{errors[long].max():.0%} or more at worst. The quantiles describe them better.",
+            f"Long tails leave the sd of {self._names(long, -errors)} uncertain: the true one may "
+            "be much larger, or infinite. The quantiles describe them better.",
         )
 
     @cached_property

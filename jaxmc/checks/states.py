@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxmc.core.pytrees import AnyArray, instances, leaf_names, namespace
+from jaxmc.core.variables import listed
 from jaxmc.kernels.base import ChainState
 from jaxmc.model.coordinates import Point
-from jaxmc.model.findings import Check, listed
+from jaxmc.model.findings import Check
 
 # A few chains may not have moved since a start at which no gradient was taken.
 _MOST_NAN = 0.9

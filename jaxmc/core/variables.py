@@ -2,7 +2,7 @@
 
 import dataclasses
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -61,6 +61,12 @@ def require_known(names: Iterable[Any], known: Iterable[Any], where: str) -> Non
 
 def quoted(names: Iterable[Any]) -> str:
     return ", ".join(map(repr, names))
+
+
+def listed(items: Iterable[Any], most: int = 8, name: Callable[[Any], str] = str) -> str:
+    """The first few items in a sentence, and how many more there are."""
+    shown, more = (items := list(items))[:most], len(items) - most
+    return ", ".join(map(name, shown)) + f" and {more:,} more" * (more > 0)
 
 
 def describe(position: PyTree, most: int = 8) -> str:

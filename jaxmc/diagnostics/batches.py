@@ -1,7 +1,6 @@
 """Apply a formula to every scalar of an array of draws, in bounded memory and on every core."""
 
 import math
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmc.core.cache import num_cores
 from jaxmc.core.pytrees import PyTree, is_traced
 from jaxmc.diagnostics.columns import Columns
 
@@ -31,7 +31,7 @@ def map_columns(formula: Callable[[Columns], PyTree], leaf: Any) -> PyTree:
 
     column_size = num_chains * num_draws
     step = max(1, NUMBERS_PER_TASK // column_size)
-    num_threads = max(1, min(_num_cores(), NUMBERS_IN_PROGRESS // (step * column_size)))
+    num_threads = max(1, min(num_cores(), NUMBERS_IN_PROGRESS // (step * column_size)))
     outputs: list[PyTree] = []
     with ThreadPoolExecutor(num_threads) as pool:
         for index in _reads(tuple(shape), max(1, NUMBERS_PER_READ // column_size)):
@@ -64,9 +64,3 @@ def _reads(shape: tuple[int, ...], limit: int) -> Iterator[tuple[slice, ...]]:
         for start in range(0, shape[axis], step):
             stop = min(start + step, shape[axis])
             yield (*every_draw, *(slice(i, i + 1) for i in outer), slice(start, stop))
-
-
-def _num_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

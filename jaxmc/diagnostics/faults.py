@@ -1,10 +1,11 @@
 """Faults in raw draws that R-hat and the effective sample size do not show."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxmc.core.variables import listed
 from jaxmc.diagnostics.columns import Columns
 from jaxmc.diagnostics.formulas import MIN_DRAWS_FOR_ESS
 
@@ -49,11 +50,11 @@ def describe_faults(names: Sequence[str], per_leaf: Sequence[Faults]) -> tuple[s
     def variables(kind: str) -> str:
         flags = [getattr(faults, kind) for faults in per_leaf]
         hit = np.concatenate([flag.any(axis=tuple(range(1, flag.ndim))) for flag in flags])
-        return _listed([names[row] for row in np.flatnonzero(hit).tolist()])
+        return listed(np.flatnonzero(hit), _MAX_LISTED, names.__getitem__)
 
     def chains(kind: str) -> str:
         hit = {chain for faults in per_leaf for chain in np.nonzero(getattr(faults, kind))[1]}
-        return f"{'Chain' if len(hit) == 1 else 'Chains'} {_listed(sorted(hit))}"
+        return f"{'Chain' if len(hit) == 1 else 'Chains'} {listed(sorted(hit), _MAX_LISTED)}"
 
     notes = []
     if found := variables("not_finite"):
@@ -86,8 +87,3 @@ def _repeats_earlier_chain(steps: np.ndarray) -> np.ndarray:
     repeats = np.zeros(fingerprints.shape, bool)
     np.put_along_axis(repeats, order[:, 1:], ascending[:, 1:] == ascending[:, :-1], axis=1)
     return repeats
-
-
-def _listed(items: Sequence[Any]) -> str:
-    shown = ", ".join(map(str, items[:_MAX_LISTED]))
-    return shown if len(items) <= _MAX_LISTED else f"{shown} and {len(items) - _MAX_LISTED:,} more"

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmc.core.jaxprs import refusing_derivative
 from jaxmc.noise import Noise, Shape
 
 Key = Array | Noise
@@ -116,16 +117,8 @@ def strictly_positive(draw: Array) -> Array:
 def without_gradient(owner: Distribution, *parameters: Any) -> tuple[Any, ...]:
     """`parameters`, made to raise if differentiated, where autodiff would be quietly wrong."""
 
-    @jax.custom_jvp
-    def identity(*values: Any) -> tuple[Any, ...]:
-        return values
-
-    @identity.defjvp
-    def refuse(primals: Any, tangents: Any) -> Any:
-        raise TypeError(
-            f"{type(owner).__name__}.sample has no gradient with respect to its parameters. "
-            "Use jaxmc.expectation to differentiate an average, or wrap the parameters in "
-            "jax.lax.stop_gradient."
-        )
-
-    return identity(*parameters)
+    return refusing_derivative(
+        f"{type(owner).__name__}.sample has no gradient with respect to its parameters. Use "
+        "jaxmc.expectation to differentiate an average, or wrap the parameters in "
+        "jax.lax.stop_gradient."
+    )(parameters)

@@ -3,9 +3,7 @@
 import jax
 
 from jaxmc.core.pytrees import PyTree, pytree, static
-from jaxmc.kernels.base import (
-    Kernel,
-)
+from jaxmc.kernels.base import Kernel
 from jaxmc.model.findings import Problem
 from jaxmc.run.result import Result
 

@@ -163,7 +163,22 @@ class Collapsed:
         raise NotImplementedError
 
 
-class Wrapper(Kernel):
+class Nested(Kernel):
+    """A kernel that holds another, and has the same state."""
+
+    kernel: Kernel
+
+    def enter(
+        self,
+        target: Target,
+        position: PyTree,
+        previous: ChainState = None,
+        log_density: Array | None = None,
+    ) -> ChainState:
+        return self.kernel.enter(target, position, previous, log_density)
+
+
+class Wrapper(Nested):
     """Something that `sample` puts around a `kernel`, whose tuned numbers it shows as its own."""
 
     def __getattr__(self, name: str) -> Any:

@@ -14,13 +14,7 @@ from jax import Array
 from jaxmc.core.jaxprs import equations, reached_outputs, repeats_in_loop, trace
 from jaxmc.core.pytrees import Opaque, PyTree, leaf_names, pytree, same_structure, static
 from jaxmc.core.variables import quoted, variables
-from jaxmc.kernels.base import (
-    ChainState,
-    Info,
-    Kernel,
-    Spec,
-    State,
-)
+from jaxmc.kernels.base import ChainState, Info, Kernel, Spec, State
 from jaxmc.model.constraints import Integers
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise

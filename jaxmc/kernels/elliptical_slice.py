@@ -11,12 +11,7 @@ from jax import Array, lax
 from jaxmc.core.jaxprs import used_leaves
 from jaxmc.core.pytrees import PyTree, pytree, select, static
 from jaxmc.kernels import blockwise
-from jaxmc.kernels.base import (
-    Info,
-    Kernel,
-    Spec,
-    State,
-)
+from jaxmc.kernels.base import Info, Kernel, Spec, State
 from jaxmc.model.findings import Check
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise

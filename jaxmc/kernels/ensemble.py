@@ -11,16 +11,8 @@ from jax import Array, lax
 from jaxmc.core.arguments import require_count
 from jaxmc.core.chain_map import CHAIN_AXIS, for_half, materialise
 from jaxmc.core.pytrees import PyTree, leaf_names, pytree, select, static
-from jaxmc.kernels.base import (
-    Info,
-    Kernel,
-    Spec,
-)
-from jaxmc.kernels.metropolis import (
-    CoordinateKernel,
-    accept_or_reject,
-    dimension_of,
-)
+from jaxmc.kernels.base import Info, Kernel, Spec
+from jaxmc.kernels.metropolis import CoordinateKernel, accept_or_reject, dimension_of
 from jaxmc.model.coordinates import Coordinates, Point
 from jaxmc.model.findings import Check
 from jaxmc.model.target import Target

@@ -11,11 +11,7 @@ from jax import Array, lax
 
 from jaxmc.core.arguments import require_count, require_positive
 from jaxmc.core.pytrees import AnyArray, PyTree, leaf_names, pytree, select, static
-from jaxmc.kernels.base import (
-    Info,
-    Kernel,
-    Spec,
-)
+from jaxmc.kernels.base import Info, Kernel, Spec
 from jaxmc.kernels.integrator import leapfrog, refreshing
 from jaxmc.kernels.metropolis import acceptance_probability, dimension_of
 from jaxmc.model.coordinates import Coordinates, Point

@@ -9,17 +9,8 @@ from jax.flatten_util import ravel_pytree
 
 from jaxmc.core.arguments import require_positive
 from jaxmc.core.pytrees import PyTree, pytree, static
-from jaxmc.kernels.base import (
-    Info,
-    Kernel,
-    Spec,
-    State,
-    by_leaf,
-)
-from jaxmc.kernels.metropolis import (
-    accept_or_reject,
-    acceptance_probability,
-)
+from jaxmc.kernels.base import Info, Kernel, Spec, State, by_leaf
+from jaxmc.kernels.metropolis import accept_or_reject, acceptance_probability
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
 from jaxmc.tuning.step_size import steering

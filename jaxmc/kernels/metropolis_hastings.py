@@ -7,15 +7,8 @@ import jax.numpy as jnp
 
 from jaxmc.core.pytrees import PyTree, pytree, static
 from jaxmc.kernels import blockwise
-from jaxmc.kernels.base import (
-    Info,
-    Kernel,
-    Spec,
-    State,
-)
-from jaxmc.kernels.metropolis import (
-    accept_or_reject,
-)
+from jaxmc.kernels.base import Info, Kernel, Spec, State
+from jaxmc.kernels.metropolis import accept_or_reject
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
 

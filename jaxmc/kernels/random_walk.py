@@ -12,11 +12,7 @@ from jax import Array
 from jaxmc.core.arguments import require_positive
 from jaxmc.core.pytrees import PyTree, leaf_names, namespace, pytree
 from jaxmc.core.variables import quoted, require_known, variables
-from jaxmc.kernels.base import (
-    Info,
-    Kernel,
-    Spec,
-)
+from jaxmc.kernels.base import Info, Kernel, Spec
 from jaxmc.kernels.metropolis import (
     CoordinateKernel,
     LearnedSteps,

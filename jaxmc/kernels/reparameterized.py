@@ -15,8 +15,8 @@ from jaxmc.core.pytrees import AnyArray, PyTree, default_float, leaf_names, pytr
 from jaxmc.kernels.base import ChainState, Info, Kernel, Spec, Wrapper
 from jaxmc.kernels.custom import spec_of
 from jaxmc.model.coordinates import Coordinates, Point, has_gradient
-from jaxmc.model.funnels import funnels_of
-from jaxmc.model.target import StandIn, Target
+from jaxmc.model.funnels import StandIn, funnels_of
+from jaxmc.model.target import Target
 from jaxmc.noise import Noise
 from jaxmc.tuning.tuner import Memory, Observation, Tuner, chain, mean, nested
 
@@ -37,7 +37,7 @@ def with_funnels_undone(
     funnels, held = [each for each in funnels if not each.is_accumulated], _held(spec, position)
     if not funnels or num_chains < _LEAST_CHAINS or not has_gradient(target, position, held):
         return kernel
-    return Reparameterized.unfitted(kernel, {x.name: (x.num_rows, *x.shape) for x in funnels})
+    return Reparameterized.unfitted(kernel, {x.name: (x.num_fields, *x.shape) for x in funnels})
 
 
 def _held(spec: Spec, position: PyTree) -> tuple[bool, ...]:
@@ -49,7 +49,7 @@ class Reparameterized(Wrapper):
     """`is_refitted` says that the states' coordinates are still those of the last stand-ins."""
 
     kernel: Kernel
-    stand_ins: dict[str, StandIn]
+    stand_ins: dict[str, Array]
     is_refitted: AnyArray
 
     @staticmethod
@@ -104,7 +104,7 @@ class Reparameterized(Wrapper):
 
         return chain(inner, Tuner(init, update))
 
-    def _refit(self, target: Target, states: ChainState) -> dict[str, StandIn]:
+    def _refit(self, target: Target, states: ChainState) -> dict[str, Array]:
         def measure(state: ChainState) -> dict[str, tuple[Array, ...]]:
             held = _held(self.kernel.spec(target, state.position, None), state.position)
             space = Coordinates(target, state.position, held)
@@ -120,25 +120,26 @@ class Reparameterized(Wrapper):
 
 
 def _fit(
-    old: StandIn, effects: Array, origins: Array, weights: Array, misfits: Array, stiffness: Array
-) -> StandIn:
+    stacked: Array, effects: Array, origins: Array, weights: Array, misfits: Array, stiffness: Array
+) -> Array:
     """The Gaussian whose gradient has the mean and spread of the rest of the density's.
 
     A chain counts by its effect's variance given the earlier variables, which is what an error in
     the gradient is multiplied by in the sampler's coordinates. `misfits` are so weighted already.
     """
     usable = jnp.isfinite(effects + weights + misfits) & (weights > 0)
-    seen = effects - old[2][..., None] * origins if len(old) > 2 else effects
-    slopes = misfits / weights + old[1][..., None] - old[0][..., None] * seen
+    old = StandIn.of(stacked[..., None])
+    seen = effects if old.is_relative is None else effects - old.is_relative * origins
+    slopes = misfits / weights + old.linear - old.precision * seen
     points = jnp.where(usable, jnp.stack([effects, effects - origins, slopes]), 0)
     weights = jnp.where(usable, weights, 0)
     weights = weights / mean(weights)[..., None]
     centre = mean(weights * points)
     spread = mean(weights * (points - centre[..., None]) ** 2)
     # Where crossed effects trade off against each other, only the deviation from the mean is known.
-    is_relative = (spread[1] < _RELATIVE_SHARE * spread[0]) & (len(old) > 2)
+    is_relative = (spread[1] < _RELATIVE_SHARE * spread[0]) & (old.is_relative is not None)
     # A regression slope would vanish where other effects make up for this one; the ratio does not.
     precision = jnp.sqrt(spread[2] / jnp.where(is_relative, spread[1], spread[0]))
     linear = precision * jnp.where(is_relative, centre[1], centre[0]) + centre[2]
-    fitted = jnp.stack([precision, linear, is_relative, mean(stiffness)][: len(old)])
-    return jnp.where(jnp.isfinite(fitted).all(0), fitted, old)
+    fitted = jnp.stack([precision, linear, is_relative, mean(stiffness)][: len(stacked)])
+    return jnp.where(jnp.isfinite(fitted).all(0), fitted, stacked)

@@ -9,12 +9,7 @@ from jax import Array, lax
 
 from jaxmc.core.arguments import require_count
 from jaxmc.core.pytrees import PyTree, pytree, static, take
-from jaxmc.kernels.base import (
-    ChainState,
-    Info,
-    Kernel,
-    Spec,
-)
+from jaxmc.kernels.base import ChainState, Info, Kernel, Nested, Spec
 from jaxmc.kernels.custom import as_kernel, spec_of
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
@@ -30,18 +25,9 @@ def repeat(kernel: Any, times: int) -> Kernel:
 
 
 @pytree(stored_as="repeat")
-class Repeat(Kernel):
+class Repeat(Nested):
     kernel: Kernel
     times: int = static()
-
-    def enter(
-        self,
-        target: Target,
-        position: PyTree,
-        previous: ChainState = None,
-        log_density: Array | None = None,
-    ) -> ChainState:
-        return self.kernel.enter(target, position, previous, log_density)
 
     def move(self, noise: Noise, target: Target, state: ChainState) -> tuple[ChainState, Info]:
         summed = self.kernel.spec(target, state.position, None).summed

@@ -7,14 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmc.core.pytrees import PyTree, leaf_names, pytree, select
-from jaxmc.kernels.base import (
-    Info,
-    Kernel,
-    Spec,
-)
-from jaxmc.kernels.metropolis import (
-    LearnedSteps,
-)
+from jaxmc.kernels.base import Info, Kernel, Spec
+from jaxmc.kernels.metropolis import LearnedSteps
 from jaxmc.model.coordinates import Coordinates, Point
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise

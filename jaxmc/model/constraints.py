@@ -4,6 +4,7 @@ Vector and matrix constraints act on the last axes, so leading axes hold several
 """
 
 import math
+import re
 from typing import Any
 
 import jax
@@ -51,6 +52,9 @@ class Constraint:
         """For each element, the bound that rounding could take it onto; None if there is none."""
         return None
 
+    def __repr__(self) -> str:
+        return re.sub(r"\B(?=[A-Z])", "_", type(self).__name__).lower()
+
 
 @pytree(stored_as="Real")
 class Real(Constraint):
@@ -62,9 +66,6 @@ class Real(Constraint):
 
     def contains(self, value: Array) -> Any:
         return True
-
-    def __repr__(self) -> str:
-        return "real"
 
 
 @pytree(stored_as="Positive")
@@ -80,9 +81,6 @@ class Positive(Constraint):
 
     def nearest_bound(self, value: Array) -> Array:
         return 0 * value
-
-    def __repr__(self) -> str:
-        return "positive"
 
 
 @pytree(stored_as="Interval")
@@ -162,9 +160,6 @@ class SumToZero(Constraint):
     def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (*shape[:-1], shape[-1] - 1)
 
-    def __repr__(self) -> str:
-        return "sum_to_zero"
-
 
 @pytree(stored_as="Simplex")
 class Simplex(Constraint):
@@ -187,9 +182,6 @@ class Simplex(Constraint):
 
     def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return sum_to_zero.free_shape(shape)
-
-    def __repr__(self) -> str:
-        return "simplex"
 
 
 @pytree(stored_as="UnitVector")
@@ -218,9 +210,6 @@ class UnitVector(Constraint):
 
     def contains(self, value: Array) -> Any:
         return (abs(_length(value) - 1) < TOLERANCE).all()
-
-    def __repr__(self) -> str:
-        return "unit_vector"
 
 
 def _length(vector: Array) -> Array:

@@ -17,7 +17,7 @@ from jaxmc.core.fingerprints import Traced
 from jaxmc.core.pytrees import PyTree, default_float, instances, is_float, leaf_names, pytree
 from jaxmc.model.constraints import Integers
 from jaxmc.model.data import cast
-from jaxmc.model.funnels import Factor, Funnel, funnels_of
+from jaxmc.model.funnels import Factor, Funnel, StandIn, funnels_of
 from jaxmc.model.target import Target
 
 T = TypeVar("T")
@@ -85,7 +85,7 @@ class Coordinates:
         return jax.tree.leaves((whole, cast(self.target.data)))
 
     def _factor(self, funnel: Funnel, leaves: list[Array]) -> Factor:
-        return funnel.factor(self._inputs(leaves), self.target.stand_ins[funnel.name])
+        return funnel.factor(self._inputs(leaves), StandIn.of(self.target.stand_ins[funnel.name]))
 
     def unconstrain(self, position: PyTree, previous: Point | None = None) -> Array:
         """The coordinates of a position. What it leaves open is taken from `previous`."""
@@ -129,8 +129,8 @@ class Coordinates:
 
             value, change = jax.linearize(effect, funnel.read(white[i]))
             variance = sum(change(direction) ** 2 for direction in funnel.directions(value.dtype))
-            inputs, stand_in = self._inputs(leaves), self.target.stand_ins[funnel.name]
-            origin = funnel.prior_mean(inputs) if len(stand_in) > 2 else 0 * value
+            inputs, stand_in = self._inputs(leaves), StandIn.of(self.target.stand_ins[funnel.name])
+            origin = 0 * value if stand_in.is_relative is None else funnel.prior_mean(inputs)
             excess = variance * funnel.excess_slope(inputs, value, stand_in)
             misfit = change(funnel.read(left[i])) - excess
             stiffness = funnel.log_stiffness(inputs, value)

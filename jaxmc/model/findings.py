@@ -1,6 +1,5 @@
 """What a check finds: as numbers inside a compiled program, and as words for the user."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from jax import Array
@@ -40,9 +39,3 @@ class Check:
     @property
     def problem(self) -> Problem:
         return Problem(self.kind, self.message.format(size=float(self.size)))
-
-
-def listed(items: Iterable[object], most: int = 8) -> str:
-    """The first few items in a sentence, and how many more there are."""
-    words = [*map(str, items)]
-    return ", ".join(words[:most]) + f" and {len(words) - most:,} more" * (len(words) > most)

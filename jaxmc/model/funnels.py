@@ -8,7 +8,7 @@ element passes between the two as its scale changes (compare Kleppe 2019 and Gor
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +20,30 @@ from jaxmc.core.cache import remembered
 from jaxmc.core.fingerprints import Traced
 from jaxmc.core.graph import Node, evaluate
 from jaxmc.core.pytrees import PyTree, is_float, leaf_names
-from jaxmc.model.target import StandIn, Target
+from jaxmc.model.target import Target
 from jaxmc.model.terms.groups import Group, find_groups
 from jaxmc.model.terms.sums import Terms
 
 #: A small lower triangular matrix, by rows, and a vector. Their entries run over a group's blocks.
 #: The diagonal is inverted, since XLA compiles each division as a kernel of its own.
 Factor = tuple[list[list[Array]], list[Array]]
+
+
+class StandIn(NamedTuple):
+    """The Gaussian in the place of the rest of the density. A kernel keeps its fields stacked.
+
+    Where it `is_relative`, it lies about the prior mean. `log_stiffness` is that of a prior which
+    is not Gaussian itself.
+    """
+
+    precision: Array
+    linear: Array
+    is_relative: Array | None = None
+    log_stiffness: Array | float = 0.0
+
+    @staticmethod
+    def of(stacked: Array) -> "StandIn":
+        return StandIn(*(stacked[row] for row in range(len(stacked))))
 
 
 class Funnel:
@@ -40,7 +57,11 @@ class Funnel:
         self.shape = group.effect.shape if group.effect else self.indices.shape
         # Jitted, so that it is traced and differentiated once however often it is used.
         self.factor, self.prior_mean = jax.jit(self._factor), jax.jit(self._prior_mean)
-        self.num_rows = 4 if group.standard else 3 if not group.effect and group.block == 1 else 2
+
+    @property
+    def num_fields(self) -> int:
+        """How many of a stand-in's fields it has a use for."""
+        return 2 if self.group.effect or self.group.block > 1 else 3
 
     @property
     def is_accumulated(self) -> bool:
@@ -72,44 +93,21 @@ class Funnel:
         """What the rest of the density sees of the group, whose plain coordinates are `x`."""
         return evaluate([self.group.effect], self._known(leaves, x))[0] if self.group.effect else x
 
-    def _standard(self, known: dict[Node, Any]) -> tuple[Array, Array]:
-        """The standard value, and its square unless it is one."""
-        assert self.group.standard
-        value = evaluate([self.group.standard], known)[0]
-        return value, (abs(value) if self.group.is_squared else value**2).reshape(self.shape)
-
     def log_stiffness(self, leaves: list[Array], x: Array) -> Array:
-        """How hard the prior pulls on each element, over what a unit normal would, in logs.
-
-        It is far below zero for an outlier among heavy-tailed effects, which then stays centred.
-        """
-        if (node := self.group.standard) is None:
-            return 0 * x
-        known = self._known(leaves, x)
-        value, square = self._standard(dict(known))
-        slope = jax.grad(lambda z: self.terms.total(self.group.terms, known | {node: z}))(value)
-        pull = (1 + self.group.is_squared) * abs(slope * value).reshape(self.shape)
-        return jnp.nan_to_num(jnp.log(pull / square), posinf=0, neginf=0)
+        """How hard the prior pulls on each element, over what a unit normal would, in logs."""
+        return 0 * x
 
     def excess_slope(self, leaves: list[Array], x: Array, stand_in: StandIn) -> Array | float:
-        """What the gradient of a prior has beyond that of the Gaussian in its place."""
+        """What the gradient of the prior has beyond that of `_own`."""
+        return 0.0
 
-        def excess(x: Array) -> Array:
-            prior = self.terms.total(self.group.terms, self._known(leaves, x))
-            return prior - self._own(leaves, x, stand_in[3])
-
-        return jax.grad(excess)(x) if self.group.standard else 0.0
+    def _quadratic(self, known: dict[Node, Any], log_stiffness: Array | float) -> Array:
+        return self.terms.total(self.group.terms, known)
 
     def _own(self, leaves: list[Array], x: Array, log_stiffness: Array | float = 0.0) -> Array:
         """The group's own log density, or a Gaussian in its place: a quadratic in `x`."""
-
-        def as_written(x: Array) -> Array:
-            known = self._known(leaves, x)
-            if self.group.standard:
-                return -(jnp.exp(log_stiffness) * self._standard(known)[1]).sum() / 2
-            return self.terms.total(self.group.terms, known)
-
-        return jaxprs.replay(jax.make_jaxpr(as_written)(x), [x], _without_division)[0]
+        traced = jax.make_jaxpr(lambda x: self._quadratic(self._known(leaves, x), log_stiffness))(x)
+        return jaxprs.replay(traced, [x], _without_division)[0]
 
     def _prior_mean(self, leaves: list[Array]) -> Array:
         zeros = np.zeros(self.shape, self.group.variable.roots[0].aval.dtype)
@@ -121,11 +119,13 @@ class Funnel:
 
         def log_density(x: Array) -> Array:
             effect = self.effect(leaves, x) - origin
-            own = self._own(leaves, x, stand_in[3] if len(stand_in) > 3 else 0.0)
-            return own + (effect * (stand_in[1] - stand_in[0] * effect / 2)).sum()
+            rest = effect * (stand_in.linear - stand_in.precision * effect / 2)
+            return self._own(leaves, x, stand_in.log_stiffness) + rest.sum()
 
         dtype = self.group.variable.roots[0].aval.dtype
-        origin = stand_in[2] * self.prior_mean(leaves) if len(stand_in) > 2 else 0
+        origin = (
+            0 if stand_in.is_relative is None else stand_in.is_relative * self.prior_mean(leaves)
+        )
         slope, bend = jax.linearize(jax.grad(log_density), np.zeros(self.indices.shape, dtype))
         rows = [self._entries(-bend(direction)) for direction in self.directions(dtype)]
         lower: list[list[Array]] = []
@@ -166,6 +166,39 @@ class Funnel:
         return jnp.stack(z, self._axis) if size > 1 else z[0]
 
 
+class _LocationScaleFunnel(Funnel):
+    """The prior, such as Student's t, is stood in for by a Gaussian in the group's standard value.
+
+    An outlier among heavy-tailed effects has a stiffness far below 1, and so stays centred.
+    """
+
+    num_fields = len(StandIn._fields)
+
+    def _standard(self, known: dict[Node, Any]) -> tuple[Array, Array]:
+        """The standard value, and its square unless it is one."""
+        assert self.group.standard
+        value = evaluate([self.group.standard], known)[0]
+        return value, (abs(value) if self.group.is_squared else value**2).reshape(self.shape)
+
+    def _quadratic(self, known: dict[Node, Any], log_stiffness: Array | float) -> Array:
+        return -(jnp.exp(log_stiffness) * self._standard(known)[1]).sum() / 2
+
+    def log_stiffness(self, leaves: list[Array], x: Array) -> Array:
+        known, node = self._known(leaves, x), self.group.standard
+        assert node
+        value, square = self._standard(dict(known))
+        slope = jax.grad(lambda z: self.terms.total(self.group.terms, known | {node: z}))(value)
+        pull = (1 + self.group.is_squared) * abs(slope * value).reshape(self.shape)
+        return jnp.nan_to_num(jnp.log(pull / square), posinf=0, neginf=0)
+
+    def excess_slope(self, leaves: list[Array], x: Array, stand_in: StandIn) -> Array:
+        def excess(x: Array) -> Array:
+            prior = self.terms.total(self.group.terms, self._known(leaves, x))
+            return prior - self._own(leaves, x, stand_in.log_stiffness)
+
+        return jax.grad(excess)(x)
+
+
 @jax.custom_jvp
 def _reciprocal(x: Array) -> Array:
     return 1 / x
@@ -203,7 +236,10 @@ def funnels_of(target: Target, position: PyTree) -> list[Funnel]:
 
     def find() -> list[Funnel]:
         terms, names = Terms(density, len(constraints)), leaf_names(whole)
-        return [Funnel(terms, x, names[x.variable.leaf]) for x in find_groups(terms, constraints)]
+        return [
+            (_LocationScaleFunnel if x.standard else Funnel)(terms, x, names[x.variable.leaf])
+            for x in find_groups(terms, constraints)
+        ]
 
     key = ("funnels", density, *leaf_names(whole), *map(type, constraints))
     return find() if density.closes_over_tracers else remembered(key, find)

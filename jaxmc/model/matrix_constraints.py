@@ -53,9 +53,6 @@ class CorrelationCholesky(Constraint):
     def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (*shape[:-2], shape[-1] * (shape[-1] - 1) // 2)
 
-    def __repr__(self) -> str:
-        return "correlation_cholesky"
-
 
 @pytree(stored_as="PositiveDefinite")
 class PositiveDefinite(Constraint):
@@ -85,9 +82,6 @@ class PositiveDefinite(Constraint):
 
     def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (*shape[:-2], shape[-1] * (shape[-1] + 1) // 2)
-
-    def __repr__(self) -> str:
-        return "positive_definite"
 
 
 correlation_cholesky = CorrelationCholesky()

@@ -18,10 +18,6 @@ from jaxmc.model.data import clean_data, fix_settings, unfix, unwrap
 
 _CHILDREN = ("data", "constraints", "given", "temperature", "progress", "stand_ins")
 
-#: For a funnel, the precision and the linear coefficient of a Gaussian, stacked. Further rows say
-#: whether it lies about the prior mean, and the log stiffness of a prior that is not Gaussian.
-StandIn = Array
-
 
 @pytree
 class Temperature:
@@ -59,8 +55,8 @@ class Target:
         self.temperature: Temperature | None = None
         #: While a kernel is being tuned, the share of this round of warm-up that is done.
         self.progress: Array | None = None
-        #: The funnels that coordinates undo, by name.
-        self.stand_ins: dict[str, StandIn] = {}
+        #: For each funnel that coordinates undo, the stacked fields of its `StandIn`.
+        self.stand_ins: dict[str, Array] = {}
         #: `part(target, whole)` stands in for the function where a block needs less than all of it.
         self.part: Callable[[Target, PyTree], Array] | None = None
 

@@ -1,6 +1,5 @@
 """Call a run's pure functions inline, as part of the caller's trace."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
@@ -11,27 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmc.checks import probes, scouts, warmup
-from jaxmc.checks.scouts import Sightings
 from jaxmc.core import jaxprs
 from jaxmc.core.chain_map import CHAIN_AXIS, one_chain
 from jaxmc.core.pytrees import (
     AnyArray,
     PyTree,
-    on_host,
-    precision,
-    same_structure,
     select,
     shapes_of,
-    take,
 )
 from jaxmc.kernels.base import ChainState, Info, Kernel
 from jaxmc.model.constraints import Circular
-from jaxmc.model.data import cast, fix_integers
-from jaxmc.model.findings import Check
 from jaxmc.run import program as programs
 from jaxmc.run.config import Model
-from jaxmc.run.setup import Setup, set_up
+from jaxmc.run.setup import Setup
 from jaxmc.state.layout import Layout, Shapes
 from jaxmc.state.moments import LONGEST_SEGMENT, Moments, RunningMoments
 from jaxmc.state.run import Run, Settings
@@ -44,9 +35,6 @@ T = TypeVar("T")
 _STATE_COPIES = 4
 # For each number of each chain: a segment's three sums, and two float64 moments for three periods.
 _MOMENT_BYTES = 3 * 4 + 6 * 8
-_CHECKED_CHAINS = 128
-# Indices that come from the data are the same for every chain. Those of discrete variables vary.
-_INDEXED_CHAINS = {False: 2, True: 32}
 
 
 class Executor:
@@ -59,25 +47,25 @@ class Executor:
         self._start = model.seeds.typed(setup.position) if model.seeds else setup.start
         self.reach = np.ones((), settings.dtype)
 
-    def _remember(self, name: str, make: Callable[[], T]) -> T:
+    def remember(self, name: str, make: Callable[[], T]) -> T:
         """Something that depends only on the traces and shapes. An inline run keeps nothing."""
         return make()
 
     @cached_property
     def _begin(self) -> Any:
         begin = partial(programs.begin, warms_up=self.settings.num_warmup > 0)
-        return self._remember("begin", lambda: jax.jit(begin))
+        return self.remember("begin", lambda: jax.jit(begin))
 
     @cached_property
     def begun(self) -> tuple[Kernel, Memory, ChainState, AnyArray]:
         """The shapes of what `begin` returns."""
         inputs = shapes_of((*self._inputs, self.chains, self.reach))
-        return self._remember("begun", lambda: shapes_of(self._begin.eval_shape(*inputs)))
+        return self.remember("begun", lambda: shapes_of(self._begin.eval_shape(*inputs)))
 
     @cached_property
     def work(self) -> float:
         """About how many numbers the user's functions compute for one chain."""
-        return self._remember(
+        return self.remember(
             "work", lambda: 1 + sum(jaxprs.work(each.jaxpr) for each in self.program.traces)
         )
 
@@ -99,7 +87,7 @@ class Executor:
 
     @cached_property
     def layout(self) -> Layout:
-        return self._remember("layout", self._find_layout)
+        return self.remember("layout", self._find_layout)
 
     @property
     def _drawing(self) -> programs.Program:
@@ -113,7 +101,7 @@ class Executor:
         counters = jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct((), np.uint32)
         args = (self._drawing, kernel, *counters, one_chain(states))
         options = {"axis_env": [(CHAIN_AXIS, self.width)], "return_shape": True}
-        return self._remember("info", lambda: jaxprs.trace(programs.move, *args, **options)[1][1])
+        return self.remember("info", lambda: jaxprs.trace(programs.move, *args, **options)[1][1])
 
     def _find_layout(self) -> Layout:
         program, states, info = self.program, self.begun[2], self._info
@@ -128,45 +116,6 @@ class Executor:
         return Layout(
             Shapes.of(kept), Shapes.of(info.stats), states.log_density is not None, circles
         )
-
-    @cached_property
-    def double(self) -> Setup | None:
-        """The model in float64, or None if it fixes float32 somewhere or calls back in it."""
-        if self.settings.dtype == "float64":
-            return self.setup
-        # Traces that are equal in float32 are equal in float64, to well within what is measured.
-        (traced,) = self._remember("float64", self._trace_in_float64)
-        if traced is None:
-            return None
-        target = self.model.target
-        if not same_structure(target.data, self.program.target.data):
-            target = target.replace(data=fix_integers(target.data))
-        with precision(True):
-            target, kernel = cast(on_host((target, self.setup.kernel)))
-        target = target.replace(function=traced.target.function)
-        program = replace(traced, target=target, noise=self.program.noise)
-        return replace(self.setup, program=program, kernel=kernel)
-
-    def _trace_in_float64(self) -> tuple[programs.Program | None]:
-        with precision(True), contextlib.suppress(TypeError, ValueError):
-            program = set_up(self.model, self.program.noise, self.chains.size).program
-            # A callback's thread has 64-bit types turned off.
-            if not any(jaxprs.calls_back(each.jaxpr, 8) for each in program.traces):
-                return (replace(program, target=program.target.replace(data=None)),)
-        return (None,)
-
-    def call(self, fn: Callable[..., Any], *args: PyTree) -> Any:
-        """One of the functions that only inspect a run."""
-        return self._ready(fn, *args)(*args)
-
-    def _ready(self, fn: Callable[..., Any], *examples: PyTree) -> Callable[..., Any]:
-        """`fn` for arguments shaped like these, to be called several times."""
-        return fn
-
-    def call_each(self, fn: Callable[..., Any], setup: Setup, cases: list[Any]) -> list[Any]:
-        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *cases)
-        outputs = lax.map(lambda case: fn(setup.program, *case), stacked)
-        return [take(outputs, index) for index in range(len(cases))]
 
     def begin(self) -> tuple[Kernel, Memory, ChainState, AnyArray]:
         return self._begin(*self._inputs, jnp.arange(self.chains.size, dtype=np.uint32), self.reach)
@@ -220,82 +169,3 @@ class Executor:
         return (
             jax.tree.map(buffer, self.layout.per_draw.tree) if self.settings.stores_draws else None
         )
-
-    def check_kernel(self, positions: PyTree, num_draws: AnyArray) -> list[Check]:
-        if not self.setup.spec.checks:
-            return []
-        # A check subtracts large log densities, so it is best made in float64.
-        setup = self._for_checks or self.setup
-        if setup.spec.group_size == 1:
-            positions = take(positions, np.s_[..., :_CHECKED_CHAINS])
-        with precision(True if self._for_checks else None):
-            args = (setup.program, setup.kernel, cast(positions), num_draws.astype(np.int32))
-            return self.call(programs.check_kernel, *args)
-
-    @property
-    def _for_checks(self) -> Setup | None:
-        # JAX cannot lower float64 random numbers inside a trace that has 64-bit types turned off.
-        return None
-
-    def check_indices(self, positions: PyTree) -> list[Check]:
-        if not self._uses_indices:
-            return []
-        some = take(positions, np.s_[..., : _INDEXED_CHAINS[any(self.program.discrete)]])
-        return self._check_indices(*self._inputs[:2], some)
-
-    def _check_indices(self, *args: PyTree) -> list[Check]:
-        return programs.check_indices(*args)
-
-    @cached_property
-    def _uses_indices(self) -> bool:
-        return programs.uses_indices(self.program)
-
-    def scout(self, positions: PyTree) -> Sightings | None:
-        """The other modes, where scouts can be sent to look for them."""
-        if self.setup.least_mode and self.settings.num_warmup >= warmup.LEAST_STEPS:
-            # A density with no gradient has no scouts.
-            with contextlib.suppress(ValueError), np.errstate(all="ignore"):
-                model = self.program, self.setup.position
-                chains, far = self.call(programs.prepare_scouts, self.program, positions)
-                sound = self._ready(programs.sound, *model, far, np.int32(0))
-                found = scouts.scout(chains, far, partial(sound, *model))
-                return found._replace(
-                    positions=self.call(programs.positions_at, *model, found.positions)
-                )
-        return None
-
-    def probe_checks(self, positions: PyTree, free: set[str]) -> list[Check]:
-        target, held = self.program.target, self.program.discrete
-        with np.errstate(all="ignore"):
-            return probes.probe_checks(target, held, positions, free, self._probe, self._exact)
-
-    def _probe(self, cases: list[tuple[PyTree, float]]) -> list[probes.Heights]:
-        typed = [(x, np.asarray(reach, self.settings.dtype)) for x, reach in cases]
-        return self.call_each(programs.probe, self.setup, typed)
-
-    @property
-    def _exact(self) -> probes.Exact:
-        if (setup := self.double) is None or setup is self.setup or not self._can_lower(setup):
-            return None
-
-        def evaluate(places: list[PyTree], coarse: list[probes.Heights]) -> list[AnyArray]:
-            with precision(True):
-                wide = [
-                    (cast(x), probes.between_floats(h.points))
-                    for x, h in zip(places, coarse, strict=True)
-                ]
-                heights = self.call_each(programs.evaluate, setup, wide)
-                return [h.in_coordinates.astype(np.float32) for h in heights]
-
-        return evaluate
-
-    def _can_lower(self, setup: Setup) -> bool:
-        """Whether the float64 density can be part of the caller's trace, which is in float32."""
-        fn, shapes = jaxprs.as_function(setup.program.traces[0].jaxpr)
-        try:
-            with precision(True):
-                traced = jax.jit(fn).trace(*shapes)
-            traced.lower()
-        except (TypeError, ValueError):
-            return False
-        return True

@@ -17,6 +17,7 @@ from jaxmc.checks.states import gradient_checks, invalid_density
 from jaxmc.core.pytrees import AnyArray, PyTree, cond, namespace
 from jaxmc.model.coordinates import free_leaves
 from jaxmc.run.executor import Executor
+from jaxmc.run.inspector import Inspector
 from jaxmc.state.moments import RunningMoments
 from jaxmc.state.run import Run
 
@@ -60,21 +61,23 @@ def next_phase(executor: Executor, run: Run) -> Run:
     return replace(run, warmup=progress, states=states)
 
 
-def inspect(executor: Executor, run: Run, is_settled: bool = True) -> Run:
+def inspect(inspector: Inspector, run: Run, is_settled: bool = True) -> Run:
     """The run with every check made at its chains. The probes need chains that have settled."""
-    program, positions = executor.program, run.states.position
-    checks = executor.check_indices(positions) + executor.check_kernel(positions, run.moments.count)
+    program, positions = inspector.program, run.states.position
+    checks = inspector.check_indices(positions)
+    if inspector.setup.spec.checks:
+        checks += inspector.check_kernel(positions, run.moments.count)
     if is_settled and program.target.function is not None:
-        checks += executor.probe_checks(positions, free_leaves(run.states))
+        checks += inspector.probe_checks(positions, free_leaves(run.states))
         checks += gradient_checks(run.states)
     # Scouts go out once, at the end of warm-up.
     return replace(run, checks=(*checks, *(x for x in run.checks if x.kind == "other_mode")))
 
 
-def with_sightings(executor: Executor, run: Run, sightings: Sightings | None) -> Run:
-    if sightings is None or executor.setup.least_mode is None:
+def with_sightings(inspector: Inspector, run: Run, sightings: Sightings | None) -> Run:
+    if sightings is None or inspector.setup.least_mode is None:
         return run
-    found = sightings.checks(executor.setup.least_mode, run.states.position)
+    found = sightings.checks(inspector.setup.least_mode, run.states.position)
     return replace(run, checks=(*(x for x in run.checks if x.kind != "other_mode"), *found))
 
 
@@ -94,7 +97,8 @@ def whole_run(executor: Executor, num_draws: int) -> tuple[Run, PyTree, AnyArray
     run, stored = executor.draw_all(run, num_draws, is_valid)
     if run.states.log_density is not None:
         is_valid = is_valid & (run.states.log_density < jnp.inf).all()
-    run = with_sightings(executor, inspect(executor, run), executor.scout(run.states.position))
+    inspector = Inspector(executor)
+    run = with_sightings(inspector, inspect(inspector, run), inspector.scout(run.states.position))
     return (
         replace(run, tuning=None, checks=(*run.checks, invalid_density(~is_valid))),
         stored,

@@ -10,21 +10,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxmc.checks import probes, scouts
-from jaxmc.checks.indices import has_indices, index_checks
-from jaxmc.core import jaxprs
-from jaxmc.core.chain_map import chains_first, map_chains
+from jaxmc.core.chain_map import map_chains
 from jaxmc.core.fingerprints import Traced
-from jaxmc.core.pytrees import (
-    PyTree,
-    pytree,
-    rows,
-    select,
-    static,
-    take,
-)
+from jaxmc.core.pytrees import PyTree, pytree, rows, select, static, take
 from jaxmc.kernels.base import ChainState, Info, Kernel, Stats
-from jaxmc.model.findings import Check
 from jaxmc.model.starts import Start
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
@@ -207,76 +196,8 @@ def _put(index: Array, buffer: Array, value: Array) -> Array:
     return lax.dynamic_update_slice(buffer, value[None], corner, allow_negative_indices=False)
 
 
-def check_kernel(
-    program: Program, kernel: Kernel, positions: PyTree, num_draws: Array
-) -> list[Check]:
-    """Each of the kernel's checks, as the chain that fails it worst sees it."""
-    count = jax.tree.leaves(positions)[0].shape[-1]
-
-    def one(chain: Array, position: PyTree) -> list[Check]:
-        noise = program.stream("check").at(num_draws).on_chain(chain)
-        checks = kernel.spec(program.target, position, count).checks
-        return [found for check in checks if (found := check(noise.fork("one"), num_draws))]
-
-    found = map_chains(one, jnp.arange(count, dtype=jnp.uint32), positions)
-    return [take(check, check.severity.argmax()) for check in found]
-
-
-def uses_indices(program: Program) -> bool:
-    return any(has_indices(each.jaxpr) for each in program.traces if each is not program.start_code)
-
-
-def screen_indices(program: Program, kernel: Kernel, positions: PyTree) -> list[Check]:
-    return check_indices(program, kernel, positions, is_screening=True)
-
-
-def check_indices(
-    program: Program, kernel: Kernel, positions: PyTree, is_screening: bool = False
-) -> list[Check]:
-    """Watch the user's functions at one chain after another, so that branches stay branches."""
-    target = program.target
-    paths = [path for path, _ in jax.tree.leaves_with_path(target.data)]
-    names = [f"data{jax.tree_util.keystr(path)}" for path in paths]
-
-    def one(position: PyTree) -> list[Check]:
-        def functions(data: PyTree, position: PyTree) -> PyTree:
-            seen = target.replace(data=data)
-            values = [seen.call(fn, position) for fn in (target.function, program.keep) if fn]
-            if program.code and not jaxprs.bare(program.code.jaxpr).effects:
-                values.append(program.code(seen, position, kernel, program.stream("indices")))
-            return values
-
-        args = (target.data, position)
-        labels = names + [""] * len(jax.tree.leaves(position))
-        jaxpr = jaxprs.trace(functions, *args)
-        return index_checks(jaxpr, jax.tree.leaves(args), labels, is_screening)
-
-    found = lax.map(one, chains_first(positions))
-    return [take(check, check.severity.argmax()) for check in found]
-
-
-def probe(program: Program, positions: PyTree, reach: Array) -> probes.Heights:
-    return probes.probe(program.target, program.discrete, positions, reach)
-
-
-def evaluate(program: Program, positions: PyTree, points: Array) -> probes.Heights:
-    return probes.evaluate(program.target, program.discrete, positions, points)
-
-
 def log_densities(program: Program, positions: PyTree) -> Array:
     return map_chains(program.target, positions)
-
-
-def prepare_scouts(program: Program, positions: PyTree) -> tuple[Array, Array]:
-    return scouts.prepare(program.target, program.stream("scouts"), positions)
-
-
-def sound(program: Program, like: PyTree, places: Array, count: Array) -> Array:
-    return scouts.sound(program.target, like, places, count)
-
-
-def positions_at(program: Program, like: PyTree, points: Array) -> PyTree:
-    return scouts.positions_at(program.target, like, points)
 
 
 def kept(program: Program, positions: PyTree) -> PyTree:

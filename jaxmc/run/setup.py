@@ -14,14 +14,7 @@ from jaxmc.checks.goal import chains_for
 from jaxmc.core import jaxprs
 from jaxmc.core.chain_map import CHAIN_AXIS
 from jaxmc.core.fingerprints import Traced
-from jaxmc.core.pytrees import (
-    PyTree,
-    backend,
-    is_traced,
-    leaf_names,
-    on_host,
-    same_structure,
-)
+from jaxmc.core.pytrees import PyTree, backend, is_traced, leaf_names, on_host, same_structure
 from jaxmc.kernels.base import Kernel, Spec, typed_position
 from jaxmc.kernels.custom import spec_of
 from jaxmc.kernels.default import default_kernel

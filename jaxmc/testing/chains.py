@@ -11,11 +11,8 @@ import numpy as np
 from jax import Array
 
 from jaxmc.core.chain_map import chains_first, map_chains
-from jaxmc.core.pytrees import PyTree
-from jaxmc.kernels.base import (
-    Kernel,
-    typed_position,
-)
+from jaxmc.core.pytrees import PyTree, instances
+from jaxmc.kernels.base import Kernel, typed_position
 from jaxmc.kernels.custom import as_kernel
 from jaxmc.kernels.tempering.tempered import Tempered
 from jaxmc.model.target import Target
@@ -75,8 +72,7 @@ class Chains:
 
 
 def _ladder(kernel: Kernel) -> Tempered | None:
-    nodes = jax.tree.leaves(kernel, is_leaf=lambda node: isinstance(node, Tempered))
-    return next((node for node in nodes if isinstance(node, Tempered)), None)
+    return next(iter(instances(kernel, Tempered)), None)
 
 
 def changes(before: PyTree, after: PyTree) -> Array:

@@ -9,9 +9,7 @@ from jax import Array, lax
 
 from jaxmc.core.arguments import require_count
 from jaxmc.core.pytrees import PyTree
-from jaxmc.kernels.base import (
-    Kernel,
-)
+from jaxmc.kernels.base import Kernel
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
 from jaxmc.testing import comparisons

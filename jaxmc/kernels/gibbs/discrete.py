@@ -14,13 +14,7 @@ from jaxmc.core.chain_map import materialise
 from jaxmc.core.pytrees import PyTree, leaf_names, pytree, select, static
 from jaxmc.dist import Categorical, Distribution
 from jaxmc.kernels import blockwise
-from jaxmc.kernels.base import (
-    Info,
-    Kernel,
-    Spec,
-    State,
-    by_leaf,
-)
+from jaxmc.kernels.base import Info, Kernel, Spec, State, by_leaf
 from jaxmc.kernels.gibbs.exact import Conditional
 from jaxmc.kernels.gibbs.labels import Labels
 from jaxmc.model.findings import Check

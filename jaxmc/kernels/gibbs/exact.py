@@ -10,13 +10,7 @@ from jax import Array
 
 from jaxmc.core.pytrees import PyTree, all_finite, pytree, select, static
 from jaxmc.kernels import blockwise
-from jaxmc.kernels.base import (
-    ChainState,
-    Info,
-    Kernel,
-    Spec,
-    State,
-)
+from jaxmc.kernels.base import ChainState, Info, Kernel, Spec, State
 from jaxmc.kernels.gibbs import checks
 from jaxmc.kernels.metropolis_hastings import hastings_move
 from jaxmc.model.findings import Check

@@ -15,15 +15,7 @@ from jax import Array, lax
 from jaxmc.core.arguments import require_positive
 from jaxmc.core.pytrees import PyTree, pytree, rows, select, static
 from jaxmc.core.variables import quoted, require_known, variables, with_variables
-from jaxmc.kernels.base import (
-    ChainState,
-    Info,
-    Kernel,
-    Spec,
-    State,
-    Stats,
-    parts,
-)
+from jaxmc.kernels.base import ChainState, Info, Kernel, Spec, State, Stats, parts
 from jaxmc.kernels.custom import as_kernel, spec_of
 from jaxmc.kernels.gibbs.exact import ExactDraw
 from jaxmc.model.target import Target

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
 
 from jaxmc.core.pytrees import PyTree, leaf_names, pytree
 from jaxmc.kernels.base import ChainState, Info, Kernel, Spec, Wrapper
@@ -23,15 +22,6 @@ class Jumping(Wrapper):
 
     kernel: Kernel
     jumps: Any = None
-
-    def enter(
-        self,
-        target: Target,
-        position: PyTree,
-        previous: ChainState = None,
-        log_density: Array | None = None,
-    ) -> ChainState:
-        return self.kernel.enter(target, position, previous, log_density)
 
     def move(self, noise: Noise, target: Target, state: ChainState) -> tuple[ChainState, Info]:
         position, known = self.jumps.move(

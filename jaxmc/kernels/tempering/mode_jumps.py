@@ -12,12 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmc.core.pytrees import PyTree, leaf_names, pytree, static
-from jaxmc.kernels.base import (
-    Kernel,
-)
-from jaxmc.kernels.metropolis import (
-    accept_or_reject,
-)
+from jaxmc.kernels.base import Kernel
+from jaxmc.kernels.metropolis import accept_or_reject
 from jaxmc.kernels.tempering.modes import Modes, Visit
 from jaxmc.model.coordinates import Coordinates, free_leaves
 from jaxmc.model.target import Target

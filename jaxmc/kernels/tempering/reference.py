@@ -12,10 +12,7 @@ from jax import Array
 from jaxmc.core.pytrees import Opaque, PyTree, leaf_names, pytree, static
 from jaxmc.core.variables import require_known, variables
 from jaxmc.kernels import blockwise
-from jaxmc.kernels.base import (
-    Spec,
-    by_leaf,
-)
+from jaxmc.kernels.base import Spec, by_leaf
 from jaxmc.model.constraints import Constraint
 from jaxmc.model.coordinates import Coordinates
 from jaxmc.model.target import Target

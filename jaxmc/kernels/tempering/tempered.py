@@ -10,17 +10,9 @@ from jax import Array
 
 from jaxmc.core.arguments import require_count
 from jaxmc.core.pytrees import Opaque, PyTree, pytree, select, static, take
-from jaxmc.kernels.base import (
-    ChainState,
-    Info,
-    Kernel,
-    Spec,
-    State,
-)
+from jaxmc.kernels.base import ChainState, Info, Kernel, Spec, State
 from jaxmc.kernels.custom import as_kernel, spec_of
-from jaxmc.kernels.metropolis import (
-    acceptance_probability,
-)
+from jaxmc.kernels.metropolis import acceptance_probability
 from jaxmc.kernels.tempering.ladder import first_ladder, respace
 from jaxmc.kernels.tempering.mode_jumps import ModeJumps
 from jaxmc.kernels.tempering.reference import Reference

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxmc.core.pytrees import AnyArray, namespace
+from jaxmc.core.variables import listed
 from jaxmc.kernels.base import Judge, Stats
-from jaxmc.model.findings import Problem, listed
+from jaxmc.model.findings import Problem
 
 _LEAST_ROUND_TRIPS_PER_CHAIN = 2
 _MOST_UNRENEWED = 0.15

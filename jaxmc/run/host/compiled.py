@@ -1,7 +1,6 @@
 """Compile a run's pure functions once, and call them on every core or device."""
 
 import contextlib
-import copy
 import math
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -14,14 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxmc.checks import probes
 from jaxmc.core.cache import compile_soon, in_background, num_cores, remembered, signature
 from jaxmc.core.fingerprints import Traced
 from jaxmc.core.in_numpy import prepare_soon
 from jaxmc.core.jaxprs import is_opaque
 from jaxmc.core.pytrees import AnyArray, PyTree, backend, on_host, shapes_of
 from jaxmc.kernels.base import ChainState, Info, Kernel
-from jaxmc.model.findings import Check
 from jaxmc.run import program as programs
 from jaxmc.run.config import Model
 from jaxmc.run.executor import Executor, T
@@ -36,7 +33,6 @@ _MOST_PER_THREAD = 512
 _BUFFER_BYTES = {"cpu": 2**21, "other": 2**28}
 # Starts that cannot be evaluated are scattered again, this many times closer.
 _RETREAT = 8
-_PROBES = 8 * probes.NUM_PROBED
 # NumPy needs no compiling, and unoptimised code half as much, but they run 5 to 20 times as slowly.
 # Up to this many numbers in a call of `sample`, that is a gain.
 _BRIEF_WORK = 3e7
@@ -76,10 +72,10 @@ class HostExecutor(Executor):
             return jax.device_put(self.program, NamedSharding(self.mesh, PartitionSpec()))
         return self.program if self._is_on_cpu else jax.device_put(self.program)
 
-    def _remember(self, name: str, make: Callable[[], T]) -> T:
+    def remember(self, name: str, make: Callable[[], T]) -> T:
         return remembered((name, type(self).__name__, self._key, self.width), make)
 
-    def _compile(
+    def compile(
         self,
         name: Any,
         jit: Callable[[], Any],
@@ -98,7 +94,7 @@ class HostExecutor(Executor):
     @cached_property
     def _is_opaque(self) -> bool:
         density = self.program.target.function
-        return self._remember(
+        return self.remember(
             "opaque", lambda: isinstance(density, Traced) and is_opaque(density.jaxpr)
         )
 
@@ -111,14 +107,14 @@ class HostExecutor(Executor):
         return jax.jit(fn, **options)
 
     @cached_property
-    def _begin_program(self) -> Future[Any]:
+    def begin_program(self) -> Future[Any]:
         name, args = ("begin", self._key), (*self._inputs, self.chains, self.reach)
-        return self._compile(name, lambda: self._begin, *args, repeats=3 * self.chains.size)
+        return self.compile(name, lambda: self._begin, *args, repeats=3 * self.chains.size)
 
     @cached_property
     def _warm_program(self) -> Future[Any]:
         args = (self.program, *self.begun[:3], self.chains, as_counters(0, 0, 0, 0), self._recorded)
-        return self._compile(
+        return self.compile(
             "warm", lambda: self._jit(partial(programs.warm)), *args, repeats=math.inf
         )
 
@@ -153,7 +149,7 @@ class HostExecutor(Executor):
         buffers = self._buffers(self._capacity, self._padding)
         args = (self._drawing, self.begun[0], *chains, as_counters(0, 0, 0, 0), buffers, self._last)
         jit = partial(self._jit, self._draw, donate_argnums=6)
-        return self._compile(
+        return self.compile(
             ("draw", self.settings.thin > 1, self.layout.stats), jit, *args, repeats=math.inf
         )
 
@@ -161,13 +157,8 @@ class HostExecutor(Executor):
     def _has_warm_program(self) -> bool:
         return self.is_tuned or self.records
 
-    def compile_ahead(self, is_new: bool, is_warming: bool) -> None:
-        """Start compiling every program, each as soon as it is traced, so that no core idles."""
-        _ = is_new and self._begin_program
-        # A model may compute while it is traced, and that would queue behind the large programs.
-        _ = self.program.target.function and self.double
+    def compile_ahead(self, is_warming: bool) -> None:
         _ = self._draw_program, is_warming and self._has_warm_program and self._warm_program
-        self._remember("rehearsed", self._rehearse_checks)
 
     def adopt(self, kernel: Kernel) -> None:
         """Go on with a kernel whose arrays may have other shapes than it began with."""
@@ -176,69 +167,18 @@ class HostExecutor(Executor):
             for name in ("_warm_program", "_draw_program"):
                 vars(self).pop(name, None)
 
-    def _rehearse_checks(self) -> bool:
-        """Go through the checks with made-up values, which starts preparing them."""
-
-        def made_up(shapes: PyTree, *_: PyTree) -> PyTree:
-            random = np.random.default_rng(0).random
-            return jax.tree.map(lambda x: random(x.shape).astype(x.dtype), shapes)
-
-        blind: Any = copy.copy(self)
-        blind._ready = lambda *args: partial(made_up, vars(self._checker(*args))["shapes"])
-        positions = made_up(self.begun[2].position)
-        blind.scout(positions)
-        blind.check_indices(positions)
-        blind.check_kernel(positions, np.asarray(0))
-        if self.program.target.function:
-            blind.probe_checks(positions, set())
-        return True
-
     def wait_for_program(self, is_warming: bool) -> None:
         (
             self._warm_program if is_warming and self._has_warm_program else self._draw_program
         ).result()
 
-    def _checker(self, fn: Callable[..., Any], program: PyTree, *args: PyTree) -> Future[Any]:
-        evaluations = self.setup.spec.check_evaluations
-        counts: dict[Any, float] = {programs.check_kernel: evaluations, programs.sound: math.inf}
-        repeats = (counts | {programs.screen_indices: 1}).get(fn, _PROBES)
-        # The probe measures the rounding of compiled code, so NumPy cannot stand in for it.
-        options: Any = {"repeats": repeats, "must_compile": fn is programs.probe}
-        return self._compile(fn, lambda: jax.jit(partial(fn)), _local(program), *args, **options)
-
-    def _ready(self, fn: Callable[..., Any], *examples: PyTree) -> Callable[..., Any]:
-        prepared = self._checker(fn, *examples).result()
-        return lambda program, *args: on_host(prepared(_local(program), *args))
-
-    def call_each(self, fn: Callable[..., Any], setup: Setup, cases: list[Any]) -> list[Any]:
-        return [self.call(fn, setup.program, *case) for case in cases]
-
-    @property
-    def _for_checks(self) -> Setup | None:
-        return self.double
-
-    def _can_lower(self, setup: Setup) -> bool:
-        return True
-
     def begin(self) -> tuple[Kernel, Memory, ChainState, AnyArray]:
         chains = np.arange(self.chains.size, dtype=np.uint32)
-        begin = partial(self._begin_program.result(), *self._inputs, chains)
+        begin = partial(self.begin_program.result(), *self._inputs, chains)
         # A runtime check in the model, such as an ODE solver's, may fail far from the given start.
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             return on_host(begin(self.reach))
         return on_host(begin(self.reach / _RETREAT))
-
-    def _check_indices(self, *args: PyTree) -> list[Check]:
-        # Most models keep every index in range, and then the rest of them need not be compiled.
-        found = self.call(programs.screen_indices, *args)
-        is_clear = all(check.severity <= 1 for check in found)
-        return found if is_clear else self.call(programs.check_indices, *args)
-
-    def probe_checks(self, positions: PyTree, free: set[str]) -> list[Check]:
-        # Probes go where no chain has been, so a runtime check that fails there ends no run.
-        with contextlib.suppress(jax.errors.JaxRuntimeError):
-            return super().probe_checks(positions, free)
-        return []
 
     def warm(self, run: Run, count: AnyArray, length: AnyArray) -> Run:
         if not self.records:
@@ -248,7 +188,9 @@ class HostExecutor(Executor):
             clock = replace(run.warmup, step=run.warmup.step + index)
             moved = replace(moved, iteration=run.iteration + index, warmup=clock)
             moved, stats = self._warm(moved, np.int32(1), length)
-            kept = self.call(programs.kept, self.program, moved.states.position)
+            args = (self._inputs[0], moved.states.position)
+            keep = self.compile("kept", lambda: jax.jit(partial(programs.kept)), *args, repeats=0)
+            kept = keep.result()(*args)
             steps.append(jax.tree.map(lambda x: np.moveaxis(x, -1, 0)[:, None], (kept, stats)))
         trace = joined_draws(*steps) if steps else None
         return replace(moved, iteration=run.iteration, warmup=run.warmup, trace=trace)
@@ -313,10 +255,6 @@ class HostExecutor(Executor):
             return jax.tree.map(
                 lambda x: np.empty(x.shape, x.dtype), self._buffers(self._capacity, self._padding)
             )
-
-
-def _local(program: programs.Program) -> programs.Program:
-    return program if program.mesh is None else replace(program, mesh=None)
 
 
 def _copy_draws(buffer: jax.Array, out: np.ndarray) -> None:

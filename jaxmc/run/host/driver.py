@@ -18,8 +18,8 @@ from jaxmc.core.variables import describe
 from jaxmc.model.findings import Check
 from jaxmc.model.starts import PerChain, bad_start
 from jaxmc.run import loop
-from jaxmc.run.host.compiled import HostExecutor
 from jaxmc.run.host.deadline import Deadline
+from jaxmc.run.host.inspector import HostInspector
 from jaxmc.state.moments import RunningMoments
 from jaxmc.state.run import Run
 from jaxmc.storage.buffers import MemorySink
@@ -53,13 +53,14 @@ class Host:
 
     def __init__(
         self,
-        executor: HostExecutor,
+        inspector: HostInspector,
         goal: Goal,
         sink: MemorySink | Checkpoint | None,
         checkpoint: Checkpoint | None,
         began: float,
     ) -> None:
-        self.executor, self.settings, self.goal = executor, executor.settings, goal
+        self.inspector, self.executor = inspector, inspector.executor
+        self.settings, self.goal = inspector.settings, goal
         self.sink, self.checkpoint = sink, checkpoint
         self.run: Run | None = None
         self.verdict: Verdict | None = None
@@ -69,10 +70,10 @@ class Host:
         run, log_densities = loop.start(self.executor, self.goal.num_draws)
         if error := bad_start(self.executor.program.target, run.states.position, log_densities):
             # An index out of range may be what made the density NaN.
-            self._act_on(self.executor.check_indices(run.states.position))
+            self._act_on(self.inspector.check_indices(run.states.position))
             self._upgrade_if_allowed()
             raise error
-        self._act_on(loop.inspect(self.executor, run, is_settled=False).checks)
+        self._act_on(loop.inspect(self.inspector, run, is_settled=False).checks)
         return run, log_densities
 
     def finish(self, run: Run, progress: bool | None) -> None:
@@ -171,7 +172,7 @@ class Host:
         self._act_on(tuple(gradient_checks(run.states)))
         ends_round = was_warming and run.warmup.step == 0
         if ends_round or (self.settings.num_warmup == 0 and run.moments.count == _INSPECTED_AT):
-            run = loop.inspect(self.executor, run)
+            run = loop.inspect(self.inspector, run)
             self._act_on(run.checks, may_raise=was_warming)
         if ends_round and run.warmup.is_done:
             return self._scouted(run)
@@ -181,7 +182,7 @@ class Host:
         return run
 
     def _scouted(self, run: Run) -> Run:
-        sightings, positions = self.executor.scout(run.states.position), run.states.position
+        sightings, positions = self.inspector.scout(run.states.position), run.states.position
         if sightings and self.may_jump and not run.moments.count:
             is_new = ~sightings.is_visited | (not self.executor.setup.spec.crosses_modes)
             if (found := np.flatnonzero(sightings.is_real & is_new)).size:
@@ -190,11 +191,11 @@ class Host:
                 summits = take(sightings.positions, (..., found[chains // 2 % found.size]))
                 seeds = jax.tree.map(partial(np.where, chains % 2), summits, positions)
                 raise NeedsJumps(PerChain(jax.tree.map(lambda x: np.moveaxis(x, -1, 0), seeds)))
-        return loop.with_sightings(self.executor, run, sightings)
+        return loop.with_sightings(self.inspector, run, sightings)
 
     def _conclude(self, run: Run) -> Run:
         """Inspect the finished draws. What is found now is reported, so that they are not lost."""
-        inspected = loop.inspect(self.executor, run)
+        inspected = loop.inspect(self.inspector, run)
         self._act_on(inspected.checks, may_raise=False)
         is_clean = not any(check.severity > 1 for check in (*run.checks, *inspected.checks))
         if is_clean and self.verdict and self.verdict.run is run:
@@ -211,7 +212,7 @@ class Host:
             self._upgrade_if_allowed()
 
     def _upgrade_if_allowed(self) -> None:
-        if self.may_upgrade and self.executor.double is not None:
+        if self.may_upgrade and self.inspector.double is not None:
             raise NeedsFloat64
 
     def _extended(self, run: Run, has_time: bool) -> Run | None:

@@ -19,6 +19,7 @@ from jaxmc.noise import Noise
 from jaxmc.run.config import Model, Request, on_devices
 from jaxmc.run.host.compiled import HostExecutor
 from jaxmc.run.host.driver import Host, NeedsFloat64, NeedsJumps
+from jaxmc.run.host.inspector import HostInspector
 from jaxmc.run.host.stepwise import StepwiseExecutor
 from jaxmc.run.program import log_densities
 from jaxmc.run.result import Result
@@ -139,9 +140,10 @@ class Session:
                 where = f"The checkpoint at {request.checkpoint}"
                 identity.require_same(saved.run.identity, hashes, set(), where)
                 _adopt(executor, saved.run, saved.layout, where)
-            executor.compile_ahead(saved is None, is_warming)
+            inspector = HostInspector(executor)
+            inspector.compile_ahead(saved is None, is_warming)
             goal = request.goal(setup.spec, executor.layout, settings, executor.work)
-            host = self._new_host(executor, goal, None)
+            host = self._new_host(inspector, goal, None)
             host.may_upgrade, is_exact = may_upgrade, isinstance(self.model.start, PerChain)
             host.may_jump = not (self.model.repairs.jumps or is_exact)
             # A checkpoint is there to be continued, so it keeps its whole warm-up.
@@ -150,7 +152,9 @@ class Session:
             )
             if saved:
                 identity.require_same_call(saved, settings, self.noise, goal.most_draws, where)
-                run = _continued(executor, saved.run, hashes, is_warming or goal.may_discard, where)
+                run = _continued(
+                    inspector, saved.run, hashes, is_warming or goal.may_discard, where
+                )
                 if goal.num_draws == goal.most_draws:
                     run = replace(run, goal=np.asarray(goal.num_draws))
             else:
@@ -179,12 +183,13 @@ class Session:
             request.require_even_shares(settings)
             executor = self._executor(setup, settings)
             _adopt(executor, run, result.layout, "This run")
-            executor.compile_ahead(False, not run.warmup.is_done)
+            inspector = HostInspector(executor)
+            inspector.compile_ahead(False, not run.warmup.is_done)
             done = int(run.moments.count)
             goal = request.goal(setup.spec, executor.layout, settings, executor.work, done)
-            run = _continued(executor, run, hashes, not run.warmup.is_done, "This run")
+            run = _continued(inspector, run, hashes, not run.warmup.is_done, "This run")
             run = replace(run, goal=np.asarray(goal.num_draws))
-            host = self._new_host(executor, goal, result.stored)
+            host = self._new_host(inspector, goal, result.stored)
             if self._checkpoint:
                 self._checkpoint.adopt(run, settings, executor.layout, result.stored)
             host.finish(run, request.progress)
@@ -211,13 +216,13 @@ class Session:
             identity.require_same_on_all_hosts({**hashes, "key": np.asarray(self.noise.words)})
         return hashes
 
-    def _new_host(self, executor: HostExecutor, goal: Goal, earlier: PyTree) -> Host:
-        settings, shapes = executor.settings, executor.layout.per_draw
+    def _new_host(self, inspector: HostInspector, goal: Goal, earlier: PyTree) -> Host:
+        settings, shapes = inspector.settings, inspector.executor.layout.per_draw
         sink: MemorySink | Checkpoint | None = self._checkpoint if settings.stores_draws else None
         if settings.stores_draws and sink is None:
             require_fits(shapes, settings.num_chains, goal.num_draws)
             sink = MemorySink(shapes, settings.num_chains, earlier)
-        self._host = Host(executor, goal, sink, self._checkpoint, self._began)
+        self._host = Host(inspector, goal, sink, self._checkpoint, self._began)
         return self._host
 
 
@@ -234,9 +239,10 @@ def _adopt(executor: HostExecutor, run: Run, stored: Layout, where: str) -> None
 
 
 def _continued(
-    executor: HostExecutor, run: Run, hashes: dict[str, PyTree], may_tune: bool, where: str
+    inspector: HostInspector, run: Run, hashes: dict[str, PyTree], may_tune: bool, where: str
 ) -> Run:
     """A stored run's numbers inside this model's classes, once its density is seen to be this."""
+    executor, program = inspector.executor, inspector.program
     kernel, memory, states, _ = executor.begun
     kernel, states = identity.refill(kernel, run.kernel), identity.refill(states, run.states)
     if kernel is None or states is None:
@@ -247,12 +253,9 @@ def _continued(
     run = replace(run, kernel=kernel, states=states, tuning=tuning)
     # Where the hash of the code cannot vouch for the model, its values are compared.
     positions, known = identity.witness(run)
-    program, has_same_code = (
-        executor.program,
-        np.array_equal(run.identity.get("code", ()), hashes["code"]),
-    )
+    has_same_code = np.array_equal(run.identity.get("code", ()), hashes["code"])
     if known is None or (has_same_code and not any(calls_back(x.jaxpr) for x in program.traces)):
         return run
-    if not identity.densities_agree(executor.call(log_densities, program, positions), known):
+    if not identity.densities_agree(inspector.call(log_densities, program, positions), known):
         raise ValueError(f"{where} was made with a different log_density or data. Pass the same.")
     return run

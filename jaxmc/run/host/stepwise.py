@@ -71,7 +71,7 @@ class StepwiseExecutor(HostExecutor):
         args = (self.program, kernel, memory, states, info, Clock(*as_counters(0, 0)))
         repeats = 0 if Shapes.of(memory).size < _MOST_BRIEF_MEMORY else math.inf
         jit = partial(jax.jit, partial(programs.tune), donate_argnums=2)
-        return self._compile("tune", jit, *args, repeats=repeats)
+        return self.compile("tune", jit, *args, repeats=repeats)
 
     def wait_for_program(self, is_warming: bool) -> None:
         self._draw_program.result()

@@ -1,0 +1,97 @@
+"""Make the checks from the host, each as a program that is prepared once."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmc.checks import probes, scouts
+from jaxmc.core.pytrees import AnyArray, PyTree, on_host, precision
+from jaxmc.model.findings import Check
+from jaxmc.run.host.compiled import HostExecutor
+from jaxmc.run.inspector import Inspector, check_kernel, probe, screen_indices
+from jaxmc.run.program import Program
+from jaxmc.run.setup import Setup
+
+# About how often the probes evaluate the density in a run.
+_PROBES = 8 * probes.NUM_PROBED
+
+
+class HostInspector(Inspector):
+    executor: HostExecutor
+
+    def _soon(self, fn: Callable[..., Any], *examples: PyTree) -> Future[Any]:
+        evaluations = self.setup.spec.check_evaluations
+        counts: dict[Any, float] = {
+            check_kernel: evaluations,
+            scouts.sound: math.inf,
+            screen_indices: 1,
+        }
+        # The probe measures the rounding of compiled code, so NumPy cannot stand in for it.
+        options: Any = {"repeats": counts.get(fn, _PROBES), "must_compile": fn is probe}
+        return self.executor.compile(fn, lambda: jax.jit(partial(fn)), *examples, **options)
+
+    def prepared(self, fn: Callable[..., Any], *examples: PyTree) -> Callable[..., Any]:
+        program = self._soon(fn, *examples).result()
+        return lambda *args: on_host(program(*args))
+
+    def _call_each(self, fn: Callable[..., Any], program: Program, cases: list[Any]) -> list[Any]:
+        prepared = self.prepared(fn, program, *cases[0])
+        return [prepared(program, *case) for case in cases]
+
+    def compile_ahead(self, is_new: bool, is_warming: bool) -> None:
+        """Start compiling every program, each as soon as it is traced, so that no core idles."""
+        _ = is_new and self.executor.begin_program
+        # A model may compute while it is traced, and that would queue behind the large programs.
+        _ = self.program.target.function and self.double
+        self.executor.compile_ahead(is_warming)
+        self.executor.remember("rehearsed", Rehearsal(self.executor).run)
+
+    def _can_lower(self, setup: Setup) -> bool:
+        return True
+
+    def check_kernel(self, positions: PyTree, num_draws: AnyArray) -> list[Check]:
+        if self.double is None:
+            return super().check_kernel(positions, num_draws)
+        # A check subtracts large log densities, so it is best made in float64.
+        with precision(True):
+            return self._check_kernel(self.double.program, self.double.kernel, positions, num_draws)
+
+    def check_indices(self, positions: PyTree, fn: Any = None) -> list[Check]:
+        # Most models keep every index in range, and then the rest of them need not be compiled.
+        found = super().check_indices(positions, screen_indices)
+        return found if all(x.severity <= 1 for x in found) else super().check_indices(positions)
+
+    def probe_checks(self, positions: PyTree, free: set[str]) -> list[Check]:
+        # Probes go where no chain has been, so a runtime check that fails there ends no run.
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            return super().probe_checks(positions, free)
+        return []
+
+
+class Rehearsal(HostInspector):
+    """Goes through the checks with made-up values, which starts preparing their programs."""
+
+    def prepared(self, fn: Callable[..., Any], *examples: PyTree) -> Callable[..., Any]:
+        shapes = vars(self._soon(fn, *examples))["shapes"]
+        return lambda *_: _made_up(shapes)
+
+    def run(self) -> bool:
+        positions = _made_up(self.executor.begun[2].position)
+        self.scout(positions)
+        self.check_indices(positions)
+        if self.setup.spec.checks:
+            self.check_kernel(positions, np.asarray(0))
+        if self.program.target.function:
+            self.probe_checks(positions, set())
+        return True
+
+
+def _made_up(shapes: PyTree) -> PyTree:
+    random = np.random.default_rng(0).random
+    return jax.tree.map(lambda x: random(x.shape).astype(x.dtype), shapes)

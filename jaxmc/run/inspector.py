@@ -1,0 +1,199 @@
+"""Put the model to the checks at the chains' positions, as part of the caller's trace."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxmc.checks import probes, scouts, warmup
+from jaxmc.checks.indices import has_indices, index_checks
+from jaxmc.core import jaxprs
+from jaxmc.core.chain_map import chains_first, map_chains
+from jaxmc.core.pytrees import AnyArray, PyTree, on_host, precision, same_structure, take
+from jaxmc.kernels.base import Kernel
+from jaxmc.model.data import cast, fix_integers
+from jaxmc.model.findings import Check
+from jaxmc.run.executor import Executor
+from jaxmc.run.program import Program
+from jaxmc.run.setup import Setup, set_up
+
+_CHECKED_CHAINS = 128
+# Indices that come from the data are the same for every chain. Those of discrete variables vary.
+_INDEXED_CHAINS = {False: 2, True: 32}
+
+
+class Inspector:
+    def __init__(self, executor: Executor) -> None:
+        self.executor, self.setup, self.settings = executor, executor.setup, executor.settings
+        self.program = replace(executor.program, mesh=None)
+
+    def prepared(self, fn: Callable[..., Any], *examples: PyTree) -> Callable[..., Any]:
+        """A pure function, ready for arguments shaped like these."""
+        return fn
+
+    def call(self, fn: Callable[..., Any], *args: PyTree) -> Any:
+        return self.prepared(fn, *args)(*args)
+
+    def _call_each(self, fn: Callable[..., Any], program: Program, cases: list[Any]) -> list[Any]:
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *cases)
+        outputs = lax.map(lambda case: fn(program, *case), stacked)
+        return [take(outputs, index) for index in range(len(cases))]
+
+    @cached_property
+    def double(self) -> Setup | None:
+        """The model in float64, or None if it fixes float32 somewhere or calls back in it."""
+        if self.settings.dtype == "float64":
+            return replace(self.setup, program=self.program)
+        # Traces that are equal in float32 are equal in float64, to well within what is measured.
+        (traced,) = self.executor.remember("float64", self._trace_in_float64)
+        if traced is None:
+            return None
+        target = self.executor.model.target
+        if not same_structure(target.data, self.program.target.data):
+            target = target.replace(data=fix_integers(target.data))
+        with precision(True):
+            target, kernel = cast(on_host((target, self.setup.kernel)))
+        target = target.replace(function=traced.target.function)
+        program = replace(traced, target=target, noise=self.program.noise)
+        return replace(self.setup, program=program, kernel=kernel)
+
+    def _trace_in_float64(self) -> tuple[Program | None]:
+        with precision(True), contextlib.suppress(TypeError, ValueError):
+            program = set_up(
+                self.executor.model, self.program.noise, self.settings.num_chains
+            ).program
+            # A callback's thread has 64-bit types turned off.
+            if not any(jaxprs.calls_back(each.jaxpr, 8) for each in program.traces):
+                return (replace(program, target=program.target.replace(data=None)),)
+        return (None,)
+
+    def _can_lower(self, setup: Setup) -> bool:
+        """Whether the float64 density can be part of the caller's trace, which is in float32."""
+        fn, shapes = jaxprs.as_function(setup.program.traces[0].jaxpr)
+        try:
+            with precision(True):
+                traced = jax.jit(fn).trace(*shapes)
+            traced.lower()
+        except (TypeError, ValueError):
+            return False
+        return True
+
+    def check_kernel(self, positions: PyTree, num_draws: AnyArray) -> list[Check]:
+        # JAX cannot lower float64 random numbers inside a trace that has 64-bit types turned off.
+        return self._check_kernel(self.program, self.setup.kernel, positions, num_draws)
+
+    def _check_kernel(
+        self, program: Program, kernel: Kernel, positions: PyTree, num_draws: AnyArray
+    ) -> list[Check]:
+        if self.setup.spec.group_size == 1:
+            positions = take(positions, np.s_[..., :_CHECKED_CHAINS])
+        return self.call(check_kernel, program, kernel, cast(positions), num_draws.astype(np.int32))
+
+    def check_indices(self, positions: PyTree, fn: Any = None) -> list[Check]:
+        if not self.executor.remember("indices", partial(_uses_indices, self.program)):
+            return []
+        some = take(positions, np.s_[..., : _INDEXED_CHAINS[any(self.program.discrete)]])
+        return self.call(fn or check_indices, self.program, self.setup.kernel, some)
+
+    def scout(self, positions: PyTree) -> scouts.Sightings | None:
+        """The other modes, where scouts can be sent to look for them."""
+        if not self.setup.least_mode or self.settings.num_warmup < warmup.LEAST_STEPS:
+            return None
+        model = self.program.target, self.setup.position
+        # A density with no gradient has no scouts.
+        with contextlib.suppress(ValueError), np.errstate(all="ignore"):
+            chains, far = self.call(_prepare_scouts, self.program, positions)
+            sound = self.prepared(scouts.sound, *model, far, np.int32(0))
+            found = scouts.scout(chains, far, partial(sound, *model))
+            return found._replace(positions=self.call(scouts.positions_at, *model, found.positions))
+        return None
+
+    def probe_checks(self, positions: PyTree, free: set[str]) -> list[Check]:
+        def in_single(cases: list[tuple[PyTree, float]]) -> list[probes.Heights]:
+            typed = [(x, np.asarray(reach, self.settings.dtype)) for x, reach in cases]
+            return self._call_each(probe, self.program, typed)
+
+        def in_double(places: list[PyTree], coarse: list[probes.Heights]) -> list[AnyArray]:
+            assert self.double
+            with precision(True):
+                wide = zip(
+                    cast(places), (probes.between_floats(x.points) for x in coarse), strict=True
+                )
+                heights = self._call_each(_evaluate, self.double.program, list(wide))
+                return [x.in_coordinates.astype(np.float32) for x in heights]
+
+        has_double = (
+            self.settings.dtype != "float64" and self.double and self._can_lower(self.double)
+        )
+        model, exact = (
+            (self.program.target, self.program.discrete),
+            in_double if has_double else None,
+        )
+        with np.errstate(all="ignore"):
+            return probes.probe_checks(*model, positions, free, in_single, exact)
+
+
+def check_kernel(
+    program: Program, kernel: Kernel, positions: PyTree, num_draws: Array
+) -> list[Check]:
+    """Each of the kernel's checks, as the chain that fails it worst sees it."""
+    count = jax.tree.leaves(positions)[0].shape[-1]
+
+    def one(chain: Array, position: PyTree) -> list[Check]:
+        noise = program.stream("check").at(num_draws).on_chain(chain)
+        checks = kernel.spec(program.target, position, count).checks
+        return [found for check in checks if (found := check(noise.fork("one"), num_draws))]
+
+    found = map_chains(one, jnp.arange(count, dtype=jnp.uint32), positions)
+    return [take(check, check.severity.argmax()) for check in found]
+
+
+def _uses_indices(program: Program) -> bool:
+    return any(has_indices(each.jaxpr) for each in program.traces if each is not program.start_code)
+
+
+def screen_indices(program: Program, kernel: Kernel, positions: PyTree) -> list[Check]:
+    return check_indices(program, kernel, positions, is_screening=True)
+
+
+def check_indices(
+    program: Program, kernel: Kernel, positions: PyTree, is_screening: bool = False
+) -> list[Check]:
+    """Watch the user's functions at one chain after another, so that branches stay branches."""
+    target = program.target
+    paths = [path for path, _ in jax.tree.leaves_with_path(target.data)]
+    names = [f"data{jax.tree_util.keystr(path)}" for path in paths]
+
+    def one(position: PyTree) -> list[Check]:
+        def functions(data: PyTree, position: PyTree) -> PyTree:
+            seen = target.replace(data=data)
+            values = [seen.call(fn, position) for fn in (target.function, program.keep) if fn]
+            if program.code and not jaxprs.bare(program.code.jaxpr).effects:
+                values.append(program.code(seen, position, kernel, program.stream("indices")))
+            return values
+
+        args = (target.data, position)
+        labels = names + [""] * len(jax.tree.leaves(position))
+        jaxpr = jaxprs.trace(functions, *args)
+        return index_checks(jaxpr, jax.tree.leaves(args), labels, is_screening)
+
+    found = lax.map(one, chains_first(positions))
+    return [take(check, check.severity.argmax()) for check in found]
+
+
+def probe(program: Program, positions: PyTree, reach: Array) -> probes.Heights:
+    return probes.probe(program.target, program.discrete, positions, reach)
+
+
+def _evaluate(program: Program, positions: PyTree, points: Array) -> probes.Heights:
+    return probes.evaluate(program.target, program.discrete, positions, points)
+
+
+def _prepare_scouts(program: Program, positions: PyTree) -> tuple[Array, Array]:
+    return scouts.prepare(program.target, program.stream("scouts"), positions)
