@@ -87,6 +87,7 @@ def test_numpy_agrees_with_xla(fn, monkeypatch):
         compiled, np.zeros((4, 3), np.float32), np.zeros(3, np.int32)
     ).result()
     assert interpreted.func is in_numpy._call
+    monkeypatch.setattr(in_numpy.rules, "_MOST_UNTHREADED", 2)
 
     @settings(max_examples=60, derandomize=True, deadline=None, database=None)
     @given(arrays(np.float32, (4, 3), elements=elements), INDICES)

@@ -5,11 +5,12 @@ It is written for NumPy and `jax.numpy` alike, so an ordinary run compiles none 
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
 
-from jaxmc.core.pytrees import AnyArray, default_float, instances, namespace, rows
+from jaxmc.core.pytrees import AnyArray, cond, default_float, instances, namespace, rows
 from jaxmc.kernels.base import ChainState, Collapsed
 from jaxmc.model.coordinates import Point
 from jaxmc.state.run import Settings, WarmupState
@@ -70,7 +71,7 @@ def end_stage(
             is_stray, is_doubtful = _strays(judged, dimension, margin, change)
             is_settled = is_settled & ~is_stray.any()
             is_stray = is_stray & (stage < NUM_STAGES - 2)
-            states = _restart(states, is_stray)
+            states = cond(is_stray.any(), partial(_restart, states, is_stray), lambda: states)
             # A mode that was lost is no longer close once the best chains have climbed on.
             lost = warmup.lost_to_mode & ~(_lead(now[-1]) - _lead(warmup.earlier[-1]) > margin)
             lost = lost | (is_stray & is_doubtful & (stage > 0))
@@ -116,7 +117,7 @@ def _strays(
     log_density = states.log_density + (point.log_jacobian if point else 0)
     gap = _lead(log_density) - log_density
     is_stray = gap > margin + _LOG_WIDEST * dimension
-    if point and point.gradient is not None:
+    if point and point.gradient is not None and (xp is not np or (gap > margin).any()):
         # A mode's width along each axis is about one over the gradient there.
         log_mass = log_density - xp.log(abs(point.gradient)).sum(0)
         is_usual = (gap < margin) & ~xp.isnan(log_mass)
