@@ -13,7 +13,8 @@ from jax.scipy import special
 import jaxmc
 from jaxmc.core import in_numpy
 from jaxmc.core.chain_map import map_chains
-from jaxmc.core.in_numpy import prepare_soon
+from jaxmc.core.in_numpy import briefly, prepare_soon
+from tests.exact import assert_mean
 
 EDGES = [0.0, 0.5, -0.5, 1.5, 2.5, -2.5, 3e9, -3e9, np.inf, -np.inf, np.nan]
 ORDINARY = st.integers(-2000, 2000).map(lambda n: n / 256)
@@ -29,7 +30,7 @@ def elementwise(x, n):
 
 
 def whole_numbers(x, n):
-    other, bits = jnp.where(n[::-1] == 0, 2, n[::-1]), n.astype(np.uint32)
+    other, bits = n[::-1], n.astype(np.uint32)
     return [lax.div(n, other), lax.rem(n, other), n // other, n % other, bits >> 3, bits << 29, ~n]
 
 
@@ -110,3 +111,24 @@ def test_what_numpy_cannot_run_is_compiled(key):
     assert prepare_soon(jax.jit(noting), one).result()(one) == 2 and seen == [1]
     assert prepare_soon(jax.jit(jax.random.normal), key).result()(key) == jax.random.normal(key)
     assert prepare_soon(jax.jit(lambda x: x.astype(jnp.bfloat16) / 3), one).result()(one) != one / 3
+
+
+def test_a_long_sum_keeps_its_digits():
+    halves = np.full((100_000, 2), np.log(0.5), np.float32)
+    sums = briefly(lambda x: (x.sum(0), x.cumsum(0)[-1]), halves)(halves)
+    np.testing.assert_allclose(sums, 100_000 * np.log(0.5), 1e-6)
+
+
+def test_a_solver_is_never_stepped_in_python(monkeypatch):
+    monkeypatch.delattr(in_numpy, "_while")
+    assert briefly(lambda n: lax.while_loop(lambda i: i < n, lambda i: i + 1, 0), 5)(5) == 5
+
+
+def test_a_start_whose_density_numpy_gets_wrong_is_found_again(key, monkeypatch):
+    def log_density(x):
+        return 100 * jnp.tanh(x**2 + 20) - jnp.cosh(x - 1)
+
+    # As if rounding had put the log density 30 too high, from where no move would be accepted.
+    monkeypatch.setitem(in_numpy.rules._PLAIN, "tanh", lambda x: np.tanh(x) + np.float32(0.3))
+    result = jaxmc.sample(key, log_density, 1.0, kernel=jaxmc.random_walk(2.0), dtype="float32")
+    assert_mean(result.draws, 1.0)

@@ -173,7 +173,7 @@ class Mixing:
         error, draws = self.variance_error(is_late), self.total.count * self.settings.num_chains
         # A short run knows the variance of any skewed variable less well. A long one that lingers
         # must know it better, or it would stop as soon as chance took the error below the limit.
-        shortness = np.maximum(_AMPLE_DRAWS / draws, ~self.lingers())
+        shortness = np.where(self.lingers(), _AMPLE_DRAWS / draws, max(_AMPLE_DRAWS / draws, 1))
         most = share * _MOST_VARIANCE_ERROR * shortness ** (1 / 3)
         return (error > most / (1 + is_late)) & (error**2 > 20 / self.ess())
 

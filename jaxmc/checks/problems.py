@@ -22,8 +22,8 @@ _MOST_DIVERGENT = 1e-3
 # One step in a default run. Below this acceptance, runs of rejections are no surprise.
 _MOST_STUCK, _HEALTHY_ACCEPTANCE = 1e-5, 0.7
 _MOST_NAN = 0.05
-# A Student-t with 2.5 degrees of freedom comes out with an sd 15% low, at half the error that
-# makes a run go on.
+# A Student-t with 2.5 degrees of freedom comes out with an sd 15% low, at this share of the error
+# that makes a run go on.
 _REMARKED_SHARE = 0.45
 _LEAST_STEPS_TO_FREEZE = 100
 # With fewer chains, their means say too little, and the draws themselves are cheap to analyse.
@@ -121,10 +121,10 @@ class Verdict:
             is_split = self.mixing.is_split()
             return not self.judges and bool(is_split.any()) and not self.mixing.drifts().any()
 
-    def has_long_tails(self, is_late: bool = False) -> np.ndarray:
+    def has_long_tails(self, is_late: bool = False, share: float = 1.0) -> np.ndarray:
         """Where the sd is known poorly. The mean and the quantiles may still be sound."""
         with np.errstate(all="ignore"):
-            return self.mixing.has_long_tails(is_late)[: self.size] & self.is_real
+            return self.mixing.has_long_tails(is_late, share)[: self.size] & self.is_real
 
     def lacks_mean(self) -> np.ndarray:
         with np.errstate(all="ignore"):
@@ -133,14 +133,14 @@ class Verdict:
     @property
     def remarks(self) -> tuple[str, ...]:
         """What limits a figure of the summary, although the draws are sound."""
-        with np.errstate(all="ignore"):
-            long = self.mixing.has_long_tails(share=_REMARKED_SHARE)[: self.size] & self.is_real
-            errors = self.mixing.variance_error()[: self.size]
-        if self.problems or not long.any():
+        if not (long := self.has_long_tails(share=_REMARKED_SHARE)).any():
             return ()
+        with np.errstate(all="ignore"):
+            errors = self.mixing.variance_error()[: self.size] / 2
         return (
-            f"Long tails leave the sd of {self._names(long, -errors)} uncertain: the true one may "
-            "be much larger, or infinite. The quantiles describe them better.",
+            f"Long tails leave the sd of {self._names(long, -errors)} uncertain, by "
+            f"{errors[long].max():.0%} or more. If they fall off as a power, it may be far too "
+            "low. The quantiles describe them better.",
         )
 
     @cached_property

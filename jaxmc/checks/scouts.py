@@ -137,7 +137,7 @@ def positions_at(target: Target, like: PyTree, points: Array) -> PyTree:
     return map_chains(lambda x: Coordinates(target, like).constrain(x)[0], points)
 
 
-def scout(chains: AnyArray, far: AnyArray, sound: Callable[..., AnyArray]) -> Sightings:
+def scout(chains: AnyArray, far: AnyArray, sounded: Callable[..., AnyArray]) -> Sightings:
     """What scouts find, with coordinates for positions. The arrays are those of `prepare`."""
     xp, (_, size, count), dtype = namespace(chains), far.shape, far.dtype
     centre = chains.mean(1, keepdims=True)
@@ -151,7 +151,7 @@ def scout(chains: AnyArray, far: AnyArray, sound: Callable[..., AnyArray]) -> Si
 
     def heights(points: AnyArray) -> tuple[AnyArray, AnyArray]:
         places = xp.broadcast_to(centre + factor @ points, far.shape)
-        found = sound(places, np.int32(len(points)))[: len(points)]
+        found = sounded(places, np.int32(len(points)))[: len(points)]
         return found[:, -1], factor.T @ found[:, :-1]
 
     def climb(carry: tuple[Any, _Climbers]) -> tuple[Any, _Climbers]:

@@ -12,12 +12,7 @@ from jax import lax
 
 from jaxmc.core import jaxprs
 from jaxmc.core.chain_map import CHAIN_AXIS, one_chain
-from jaxmc.core.pytrees import (
-    AnyArray,
-    PyTree,
-    select,
-    shapes_of,
-)
+from jaxmc.core.pytrees import AnyArray, PyTree, select, shapes_of
 from jaxmc.kernels.base import ChainState, Info, Kernel
 from jaxmc.model.constraints import Circular
 from jaxmc.run import program as programs
@@ -137,10 +132,8 @@ class Executor:
 
         def chunk(carry: tuple[ChainState, Moments, Moments], first: AnyArray) -> Any:
             states, total, early = carry
-            count, start = (
-                jnp.clip(num_draws - first, 0, length),
-                run.iteration + first * settings.thin,
-            )
+            count = jnp.clip(num_draws - first, 0, length)
+            start = run.iteration + first * settings.thin
             counters = [*map(jnp.int32, [count * is_valid, start, settings.thin, 1])]
             buffers = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self._buffers(length))
             states, segment, stored, _ = self._draw(

@@ -35,10 +35,12 @@ class Inspector:
 
     def prepared(self, fn: Callable[..., Any], *examples: PyTree) -> Callable[..., Any]:
         """A pure function, ready for arguments shaped like these."""
-        return fn
+        jitted = jax.jit(partial(fn))
+        jitted.trace(*examples)  # Whatever tracing raises is raised now, as it is on the host.
+        return jitted
 
     def call(self, fn: Callable[..., Any], *args: PyTree) -> Any:
-        return self.prepared(fn, *args)(*args)
+        return fn(*args)
 
     def _call_each(self, fn: Callable[..., Any], program: Program, cases: list[Any]) -> list[Any]:
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *cases)
@@ -95,21 +97,27 @@ class Inspector:
             positions = take(positions, np.s_[..., :_CHECKED_CHAINS])
         return self.call(check_kernel, program, kernel, cast(positions), num_draws.astype(np.int32))
 
-    def check_indices(self, positions: PyTree, fn: Any = None) -> list[Check]:
+    def check_indices(self, positions: PyTree) -> list[Check]:
+        return self._watch_indices(check_indices, positions)
+
+    def _watch_indices(self, fn: Callable[..., list[Check]], positions: PyTree) -> list[Check]:
         if not self.executor.remember("indices", partial(_uses_indices, self.program)):
             return []
         some = take(positions, np.s_[..., : _INDEXED_CHAINS[any(self.program.discrete)]])
-        return self.call(fn or check_indices, self.program, self.setup.kernel, some)
+        return self.call(fn, self.program, self.setup.kernel, some)
 
     def scout(self, positions: PyTree) -> scouts.Sightings | None:
         """The other modes, where scouts can be sent to look for them."""
         if not self.setup.least_mode or self.settings.num_warmup < warmup.LEAST_STEPS:
             return None
         model = self.program.target, self.setup.position
-        # A density with no gradient has no scouts.
-        with contextlib.suppress(ValueError), np.errstate(all="ignore"):
-            chains, far = self.call(_prepare_scouts, self.program, positions)
+        chains, far = self.call(_prepare_scouts, self.program, positions)
+        try:
             sound = self.prepared(scouts.sound, *model, far, np.int32(0))
+        except ValueError:
+            return None  # The density has no gradient.
+        # Chains that are not spread out in every direction give the scouts no scale.
+        with contextlib.suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
             found = scouts.scout(chains, far, partial(sound, *model))
             return found._replace(positions=self.call(scouts.positions_at, *model, found.positions))
         return None

@@ -153,7 +153,6 @@ class Result:
                 f"This result holds {self._batch} data sets. Take one, as in result[0]."
             )
 
-    @cached_property
     def _verdict(self) -> Verdict:
         self.require_values()
         return Verdict(on_host(self.run), self.settings, self.layout, self.draws)
@@ -162,7 +161,7 @@ class Result:
     def problems(self) -> tuple[Problem, ...]:
         """Every reason found to doubt the result; empty if there is none."""
         if is_traced(self) or not self._batch:
-            return self._verdict.problems
+            return self._verdict().problems
         results = on_host(self)
         return tuple(
             replace(
@@ -179,8 +178,9 @@ class Result:
 
         With `variables`, a name or several, it has the rows of those alone, and shows them all.
         """
-        table = self._summary(self._verdict)
-        table = replace(table, notes=(*table.notes, *self._verdict.remarks))
+        table = self._summary(verdict := self._verdict())
+        remarks = () if self.problems else verdict.remarks
+        table = replace(table, notes=(*table.notes, *remarks))
         return table if variables is None else table.of(variables)
 
     def _summary(self, verdict: Verdict) -> diagnostics.Summary:

@@ -2,6 +2,7 @@
 
 XLA takes about 10 ms for each fused operation that it compiles, and NumPy about a microsecond for
 each small one that it runs. Long loops, and operations that have no rule, are compiled one by one.
+The values differ by rounding, and where XLA would flush a subnormal number to zero.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,7 +31,7 @@ _TYPES = {
 
 
 def prepare_soon(fn: jax.stages.Wrapped, *args: PyTree) -> Future[Any]:
-    """As `compile_soon`, for a program that will compute little in all."""
+    """As `compile_soon`, for a program that computes little, and whose loops all end soon."""
     traced, apart = fn.trace(*shapes_of(args)), list[_Compiled]()
     jaxpr = traced.lojax.jaxpr
     try:
@@ -68,7 +69,8 @@ def briefly(fn: Callable[..., PyTree], *examples: PyTree) -> Callable[..., PyTre
 
     program: Callable[..., Any] = run
     if not is_traced(inputs(examples)) and traced.out_avals:
-        program = prepare_soon(jax.jit(run), *inputs(examples)).result()
+        prepare = partial(compile_soon, is_brief=True) if jaxprs.is_opaque(traced) else prepare_soon
+        program = prepare(jax.jit(run), *inputs(examples)).result()
 
     def call(*args: PyTree) -> PyTree:
         found = iter(program(*inputs(args)) if traced.out_avals else ())
@@ -80,8 +82,8 @@ def briefly(fn: Callable[..., PyTree], *examples: PyTree) -> Callable[..., PyTre
 def _call(steps: "_Steps", structure: Any, *args: PyTree) -> PyTree:
     # One layout in memory, and so one order of summation, whether a run is new or resumed.
     with np.errstate(all="ignore"):
-        leaves = jax.tree.leaves(args)
-        outputs = steps(*[None if is_key(x) else np.asarray(x, order="C") for x in leaves])
+        pairs = zip(jax.tree.leaves(args), steps.input_types, strict=True)
+        outputs = steps(*[None if is_key(x) else np.asarray(x, like, "C") for x, like in pairs])
     return jax.tree.unflatten(structure, [np.array(x, order="C", copy=None) for x in outputs])
 
 
@@ -107,6 +109,7 @@ class _Steps:
         graph, self._apart = Graph(jaxpr, lambda eqn: True), apart
         if any(getattr(node.aval, "dtype", None) not in _TYPES for node in graph.nodes):
             raise NotImplementedError("NumPy lacks one of its types.")
+        self.input_types = [node.aval.dtype for node in graph.inputs]
         self._slots: list[Any] = [None] * len(graph.inputs)
         self._steps: list[tuple[Operation, list[int], int | list[int]]] = []
         places, unused = {node: i for i, node in enumerate(graph.inputs)}, list[int]()
@@ -126,9 +129,8 @@ class _Steps:
             if node not in places:
                 inputs, outputs = [places[x] for x in node.inputs], [*map(place, node.siblings)]
                 is_single = not node.eqn.primitive.multiple_results
-                self._steps.append(
-                    (self._rule(node.eqn), inputs, outputs[0] if is_single else outputs)
-                )
+                output = outputs[0] if is_single else outputs
+                self._steps.append((self._rule(node.eqn), inputs, output))
             for source in node.inputs:
                 readers[source] -= 1
                 unused += [places[source]] * (readers[source] == 0 and source.eqn is not None)
@@ -150,19 +152,15 @@ class _Steps:
         if name == "cond":
             branches = [*map(inner, params["branches"])]
             return lambda index, *operands: branches[index](*operands)
-        if name == "while":
+        if name == "while" and not params["cond_jaxpr"].out_avals[0].shape:
             ends = np.cumsum([params["cond_nconsts"], params["body_nconsts"]])
-            if not params["cond_jaxpr"].out_avals[0].shape:
-                return partial(
-                    _while, inner(params["cond_jaxpr"]), inner(params["body_jaxpr"]), ends
-                )
+            return partial(_while, inner(params["cond_jaxpr"]), inner(params["body_jaxpr"]), ends)
         if name == "scan":
             repeated = params["length"] * sum(1 for _ in jaxprs.equations(params["jaxpr"]))
             if 0 < repeated <= _MOST_REPEATED:
                 order = range(params["length"])[:: -1 if params["reverse"] else 1]
-                return partial(
-                    _scan, inner(params["jaxpr"]), np.cumsum(jaxprs.scan_counts(eqn)), order
-                )
+                ends = np.cumsum(jaxprs.scan_counts(eqn))
+                return partial(_scan, inner(params["jaxpr"]), ends, order)
         if operation := rule_for(eqn):
             return operation
         if len(self._apart) == _MOST_APART:

@@ -25,11 +25,11 @@ _PLAIN: dict[str, Operation] = {
     **{name: getattr(operator, name) for name in _OPERATORS.split()},
     **{name: getattr(np, name) for name in _UFUNCS.split()},
     **{"and": operator.and_, "or": operator.or_, "not": operator.invert, "add_any": operator.add},
-    **{"max": np.maximum, "min": np.minimum, "rem": np.fmod, "is_finite": np.isfinite},
+    **{"max": np.maximum, "min": np.minimum, "is_finite": np.isfinite},
     **{"atan2": np.arctan2, "asinh": np.arcsinh, "real": np.real, "imag": np.imag},
     **dict.fromkeys(("copy", "stop_gradient"), lambda x: x),
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
-    "complex": lambda real, imaginary: real + imaginary * np.complex64(1j),
+    "complex": lambda *parts: np.stack(parts, -1).view(np.result_type(parts[0], 1j))[..., 0],
     "optimization_barrier": lambda *arrays: arrays,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "shift_left": np.left_shift,
@@ -37,17 +37,21 @@ _PLAIN: dict[str, Operation] = {
 }
 _SPECIAL = {"lgamma": "gammaln", "logistic": "expit", "erf_inv": "erfinv"}
 _SPECIAL |= {name: name for name in ("digamma", "erf", "erfc")}
-_REDUCTIONS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+_REDUCTIONS: dict[str, Any] = {"prod": np.multiply, "max": np.maximum, "min": np.minimum}
 _REDUCTIONS |= {"and": np.bitwise_and, "or": np.bitwise_or}
 
 
 def rule_for(eqn: JaxprEqn) -> Operation | None:
     """The function of the equation's inputs, or None if it is left to XLA."""
     name, params, output = eqn.primitive.name, eqn.params, eqn.outvars[0].aval
+    if params.get("out_dtype") is not None:
+        return None
     if name in _PLAIN:
         return _PLAIN[name]
     if name in _SPECIAL:
         return getattr(scipy.special, _SPECIAL[name])
+    if name == "reduce_sum":
+        return _accumulating(np.add.reduce, tuple(params["axes"]), output.dtype)
     if ufunc := _REDUCTIONS.get(name.removeprefix("reduce_")):
         # An empty maximum has an identity in XLA, and none in NumPy.
         reduce = partial(ufunc.reduce, axis=tuple(params["axes"]), dtype=output.dtype)
@@ -61,7 +65,9 @@ def _rule(
 ) -> Operation | None:
     match name:
         case "div":
-            return operator.truediv if dtype.kind in "fc" else lambda a, b: (a - np.fmod(a, b)) // b
+            return operator.truediv if dtype.kind in "fc" else _quotient
+        case "rem":
+            return np.fmod if dtype.kind == "f" else lambda a, b: a - b * _quotient(a, b)
         case "pow":
             return partial(np.power, dtype=dtype)
         case "round" if params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN:
@@ -70,7 +76,7 @@ def _rule(
             return lambda x: np.where(abs(x) % 1 == 0.5, x + np.sign(x) / 2, np.rint(x))
         case "empty" | "empty2":
             return partial(np.zeros, shape, dtype)
-        case "integer_pow":
+        case "integer_pow" if dtype.kind == "f" or params["y"] < 2**7:
             return lambda x: x ** params["y"]
         case "shift_right_logical" if dtype.kind == "u":
             return np.right_shift
@@ -80,7 +86,7 @@ def _rule(
             return lambda which, no, yes: np.where(which, yes, no)
         case "convert_element_type" if eqn.invars[0].aval.dtype.kind == "f" and dtype.kind in "iu":
             return partial(_saturated, np.iinfo(dtype))
-        case "convert_element_type":
+        case "convert_element_type" if eqn.invars[0].aval.dtype.kind != "c":
             return lambda x: x.astype(dtype)
         case "broadcast_in_dim":
             return _broadcast(shapes[0], shape, params["broadcast_dimensions"], dtype)
@@ -107,7 +113,7 @@ def _rule(
         case "iota":
             return lambda: np.indices(shape, dtype)[params["dimension"]]
         case "cumsum" if not params["reverse"]:
-            return partial(np.cumsum, axis=params["axis"], dtype=dtype)
+            return _accumulating(np.cumsum, params["axis"], dtype)
         case "argmax" | "argmin":
             return lambda x: getattr(x, name)(params["axes"][0]).astype(dtype)
         case "reduce" if _only_adds(params["jaxpr"]):
@@ -128,7 +134,20 @@ def _rule(
 
 
 def _saturated(limits: np.iinfo, x: Any) -> Any:
-    return np.clip(np.nan_to_num(np.float64(x)), limits.min, limits.max).astype(limits.dtype)
+    inside = np.clip(np.nan_to_num(np.float64(x)), limits.min, limits.max).astype(limits.dtype)
+    # The largest 64-bit integer is no float.
+    return np.where(np.float64(x) >= limits.max, limits.max, inside)
+
+
+def _quotient(a: Any, b: Any) -> Any:
+    """Rounded towards zero. Division by zero sets every bit, as in XLA."""
+    return np.where(b == 0, ~b, (a - np.fmod(a, b)) // b)
+
+
+def _accumulating(add: Operation, axis: Any, dtype: np.dtype) -> Operation:
+    # NumPy keeps one running total, which in float32 loses far more than XLA's tree of sums does.
+    wide = np.float64 if dtype == np.float32 else dtype
+    return lambda x: add(x, axis, wide).astype(dtype)
 
 
 def _only_adds(reducer: Any) -> bool:

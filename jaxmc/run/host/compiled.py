@@ -14,7 +14,6 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmc.core.cache import compile_soon, in_background, num_cores, remembered, signature
-from jaxmc.core.fingerprints import Traced
 from jaxmc.core.in_numpy import prepare_soon
 from jaxmc.core.jaxprs import is_opaque
 from jaxmc.core.pytrees import AnyArray, PyTree, backend, on_host, shapes_of
@@ -33,6 +32,8 @@ _MOST_PER_THREAD = 512
 _BUFFER_BYTES = {"cpu": 2**21, "other": 2**28}
 # Starts that cannot be evaluated are scattered again, this many times closer.
 _RETREAT = 8
+# About how many places are tried for each start.
+_START_ATTEMPTS = 3
 # NumPy needs no compiling, and unoptimised code half as much, but they run 5 to 20 times as slowly.
 # Up to this many numbers in a call of `sample`, that is a gain.
 _BRIEF_WORK = 3e7
@@ -86,17 +87,20 @@ class HostExecutor(Executor):
         """`repeats` is about how many times the program evaluates the model in one call."""
         is_brief = self.work * repeats < _BRIEF_WORK
         prepare: Any = partial(compile_soon, is_brief=is_brief, num_chains=self.width)
-        # A loop of unknown length, such as a solver's, may run far too many operations for NumPy.
-        if is_brief and not (must_compile or self._is_opaque):
+        if self._suits_numpy(repeats) and not must_compile:
             prepare = prepare_soon
-        return remembered((name, signature(args)), lambda: prepare(jit(), *args))
+        return remembered((name, must_compile, signature(args)), lambda: prepare(jit(), *args))
+
+    def _suits_numpy(self, repeats: float) -> bool:
+        # A loop of unknown length, such as a solver's, may run far too many operations for it.
+        traces = self.program.traces
+        has_loop = self.remember("opaque", lambda: any(is_opaque(each.jaxpr) for each in traces))
+        return self._is_on_cpu and self.work * repeats < _BRIEF_WORK and not has_loop
 
     @cached_property
-    def _is_opaque(self) -> bool:
-        density = self.program.target.function
-        return self.remember(
-            "opaque", lambda: isinstance(density, Traced) and is_opaque(density.jaxpr)
-        )
+    def compiles_begin(self) -> bool:
+        """It may be set, to overrule NumPy."""
+        return not self._suits_numpy(_START_ATTEMPTS * self.chains.size)
 
     def _jit(self, fn: Callable[..., Any], **options: Any) -> Any:
         if self.mesh is not None:
@@ -106,10 +110,10 @@ class HostExecutor(Executor):
             )
         return jax.jit(fn, **options)
 
-    @cached_property
     def begin_program(self) -> Future[Any]:
         name, args = ("begin", self._key), (*self._inputs, self.chains, self.reach)
-        return self.compile(name, lambda: self._begin, *args, repeats=3 * self.chains.size)
+        repeats, must = _START_ATTEMPTS * self.chains.size, self.compiles_begin
+        return self.compile(name, lambda: self._begin, *args, repeats=repeats, must_compile=must)
 
     @cached_property
     def _warm_program(self) -> Future[Any]:
@@ -174,7 +178,7 @@ class HostExecutor(Executor):
 
     def begin(self) -> tuple[Kernel, Memory, ChainState, AnyArray]:
         chains = np.arange(self.chains.size, dtype=np.uint32)
-        begin = partial(self.begin_program.result(), *self._inputs, chains)
+        begin = partial(self.begin_program().result(), *self._inputs, chains)
         # A runtime check in the model, such as an ODE solver's, may fail far from the given start.
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             return on_host(begin(self.reach))

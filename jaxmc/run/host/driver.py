@@ -73,6 +73,11 @@ class Host:
             self._act_on(self.inspector.check_indices(run.states.position))
             self._upgrade_if_allowed()
             raise error
+        # NumPy may round a long sum otherwise, and a chain that starts too high never accepts.
+        is_checked = self.executor.compiles_begin or not self.executor.program.target.function
+        if not (is_checked or self.inspector.agrees_with(run.states.position, log_densities)):
+            self.executor.compiles_begin = True
+            return self.start()
         self._act_on(loop.inspect(self.inspector, run, is_settled=False).checks)
         return run, log_densities
 

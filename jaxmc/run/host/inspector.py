@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxmc.checks import probes, scouts
-from jaxmc.core.pytrees import AnyArray, PyTree, on_host, precision
+from jaxmc.core.pytrees import AnyArray, PyTree, on_host, precision, take
 from jaxmc.model.findings import Check
 from jaxmc.run.host.compiled import HostExecutor
 from jaxmc.run.inspector import Inspector, check_kernel, probe, screen_indices
@@ -20,6 +20,9 @@ from jaxmc.run.setup import Setup
 
 # About how often the probes evaluate the density in a run.
 _PROBES = 8 * probes.NUM_PROBED
+# A start whose log density is too high by this much only has its first move delayed. Far from the
+# posterior, where densities are huge, a move gains much more than their rounding.
+_MOST_ROUNDING, _RELATIVE_ROUNDING = 0.5, 1e-5
 
 
 class HostInspector(Inspector):
@@ -40,17 +43,27 @@ class HostInspector(Inspector):
         program = self._soon(fn, *examples).result()
         return lambda *args: on_host(program(*args))
 
+    def call(self, fn: Callable[..., Any], *args: PyTree) -> Any:
+        return self.prepared(fn, *args)(*args)
+
     def _call_each(self, fn: Callable[..., Any], program: Program, cases: list[Any]) -> list[Any]:
         prepared = self.prepared(fn, program, *cases[0])
         return [prepared(program, *case) for case in cases]
 
     def compile_ahead(self, is_new: bool, is_warming: bool) -> None:
         """Start compiling every program, each as soon as it is traced, so that no core idles."""
-        _ = is_new and self.executor.begin_program
+        _ = is_new and self.executor.begin_program()
         # A model may compute while it is traced, and that would queue behind the large programs.
         _ = self.program.target.function and self.double
         self.executor.compile_ahead(is_warming)
         self.executor.remember("rehearsed", Rehearsal(self.executor).run)
+
+    def agrees_with(self, positions: PyTree, log_densities: np.ndarray) -> bool:
+        """Whether compiled code finds these log densities, for as many chains as are probed."""
+        some = np.s_[..., : probes.NUM_PROBED]
+        reach = np.ones((), self.settings.dtype)
+        found = self.call(probe, self.program, take(positions, some), reach).log_density
+        return np.allclose(found, log_densities[some], _RELATIVE_ROUNDING, _MOST_ROUNDING)
 
     def _can_lower(self, setup: Setup) -> bool:
         return True
@@ -62,9 +75,9 @@ class HostInspector(Inspector):
         with precision(True):
             return self._check_kernel(self.double.program, self.double.kernel, positions, num_draws)
 
-    def check_indices(self, positions: PyTree, fn: Any = None) -> list[Check]:
+    def check_indices(self, positions: PyTree) -> list[Check]:
         # Most models keep every index in range, and then the rest of them need not be compiled.
-        found = super().check_indices(positions, screen_indices)
+        found = self._watch_indices(screen_indices, positions)
         return found if all(x.severity <= 1 for x in found) else super().check_indices(positions)
 
     def probe_checks(self, positions: PyTree, free: set[str]) -> list[Check]:
@@ -83,12 +96,12 @@ class Rehearsal(HostInspector):
 
     def run(self) -> bool:
         positions = _made_up(self.executor.begun[2].position)
-        self.scout(positions)
+        if self.program.target.function:
+            self.probe_checks(positions, set())
         self.check_indices(positions)
         if self.setup.spec.checks:
             self.check_kernel(positions, np.asarray(0))
-        if self.program.target.function:
-            self.probe_checks(positions, set())
+        self.scout(positions)
         return True
 
 

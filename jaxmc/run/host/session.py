@@ -91,7 +91,7 @@ class Session:
         kept = replace(run, tuning=None) if run.warmup.is_done else run
         result = Result.of(kept, executor.settings, executor.layout, stored, self.model)
         if (verdict := self._host.verdict) and verdict.run is run:
-            vars(result)["_verdict"] = verdict
+            vars(result)["problems"] = verdict.problems
         return result
 
     def _sample(self) -> None:

@@ -5,9 +5,6 @@ program of its own, which NumPy runs unless it is large.
 """
 
 import math
-
-# The host adds about a millisecond to a step, which is too much for a cheaper density. It pays
-# sooner where compiling is slow: with funnels to undo, or a metric that may grow and compile again.
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import cached_property, partial
@@ -20,7 +17,7 @@ from jaxmc.core import jaxprs
 from jaxmc.core.cache import in_background
 from jaxmc.core.fingerprints import Traced
 from jaxmc.core.pytrees import AnyArray, PyTree, backend, on_host, take
-from jaxmc.kernels.base import Info, Kernel, parts
+from jaxmc.kernels.base import ChainState, Info, Kernel, parts
 from jaxmc.kernels.custom import is_foreign
 from jaxmc.kernels.repairs import Repairs
 from jaxmc.run import program as programs
@@ -32,6 +29,8 @@ from jaxmc.state.run import Run
 from jaxmc.tuning.metric import MOST_DENSE
 from jaxmc.tuning.tuner import FROZEN, Clock
 
+# The host adds about a millisecond to a step, which is too much for a cheaper density. It pays
+# sooner where compiling is slow: with funnels to undo, or a metric that may grow and compile again.
 _LEAST_WORK = 50_000
 # A tuner that remembers more numbers than this is worth compiling.
 _MOST_BRIEF_MEMORY = 6e5
@@ -79,32 +78,28 @@ class StepwiseExecutor(HostExecutor):
 
     def _warm(self, run: Run, count: AnyArray, length: AnyArray) -> tuple[Run, PyTree]:
         draw, tune = self._draw_program.result(), self._warm_program.result()
-        kernel, memory, count_all = run.kernel, jax.tree.map(np.copy, run.tuning), self.chains.size
+        kernel, memory, size = run.kernel, jax.tree.map(np.copy, run.tuning), self.chains.size
         segment, last = jax.device_put((Segment.empty(self.layout, self.width), self._last))
-        shares = [*map(self._share, range(0, count_all, self.width))]
-        carried = [(take(run.states, (..., chains)), self._take_buffers()) for chains in shares]
+        chains = [*map(self._share, range(0, size, self.width))]
+        carried = [(take(run.states, (..., each)), self._take_buffers()) for each in chains]
 
-        def step(index: int, kernel: Kernel, share: int) -> list[np.ndarray]:
+        def step(index: int, kernel: Kernel, share: int) -> tuple[ChainState, Info]:
             progress = np.asarray((run.warmup.step + index + 1) / length, self.settings.dtype)
-            program, (states, buffers) = (
-                programs.at_progress(self._drawing, progress),
-                carried[share],
-            )
-            args = (states, segment, shares[share], as_counters(1, run.iteration + index, 1, 1))
-            states, _, buffers, info = draw(program, kernel, *args, buffers, last)
+            program = programs.at_progress(self._drawing, progress)
+            counters = as_counters(1, run.iteration + index, 1, 1)
+            states, buffers = carried[share]
+            args = (kernel, states, segment, chains[share], counters, buffers, last)
+            states, _, buffers, info = draw(program, *args)
             carried[share] = states, buffers
             # Waiting for the values in each thread is what lets the shares run side by side.
-            return [*map(np.asarray, jax.tree.leaves((states, info)))]
+            return jax.tree.map(np.asarray, (states, info))
 
-        states, info, structure = run.states, last, jax.tree.structure((run.states, last))
+        states, info = run.states, last
         for index in range(count):
-            others = [
-                in_background("sample", step, index, kernel, x) for x in range(1, len(shares))
-            ]
-            parts = zip(step(index, kernel, 0), *(x.result() for x in others), strict=True)
-            states, info = jax.tree.unflatten(
-                structure, [np.concatenate(x, -1)[..., :count_all] for x in parts]
-            )
+            move = partial(step, index, kernel)
+            others = [in_background("sample", move, share) for share in range(1, len(chains))]
+            moved = [move(0), *(each.result() for each in others)]
+            states, info = jax.tree.map(lambda *x: np.concatenate(x, -1)[..., :size], *moved)
             clock = Clock(*as_counters(run.warmup.step + index, length))
             kernel, memory = tune(self.program, kernel, memory, states, info, clock)
         self._spare_buffers += [buffers for _, buffers in carried]
