@@ -190,6 +190,9 @@ def test_a_metric_grows_to_many_stiff_directions(key, tmp_path):
 
 @pytest.mark.slow
 @ignoring_problems
-def test_true_heavy_tails_get_a_prompt_verdict(key):
-    result = jaxmc.sample(key, lambda x: stats.t.logpdf(x, 1.5), 0.0)
-    assert result.problems and result.num_warmup < 2000
+@pytest.mark.parametrize("degrees", [1.5, 2.0])
+def test_true_heavy_tails_get_a_prompt_verdict(degrees):
+    keys = map(jax.random.key, range(10))
+    results = [jaxmc.sample(key, stats.t.logpdf, 0.0, data=degrees) for key in keys]
+    assert sum("heavy_tails" in kinds(result) for result in results) >= 9
+    assert np.median([result.num_warmup for result in results]) < 2000

@@ -10,6 +10,7 @@ from jax.scipy import stats
 
 import jaxmc
 from benchmarks.models import textbook
+from jaxmc.checks import probes
 from tests.exact import (
     COUNTS,
     SKEWED_PAIR,
@@ -192,3 +193,24 @@ def test_healthy_runs_rarely_report_a_problem():
         ]
     assert len(found) == 200
     assert sum(map(bool, found)) <= 4, [problems for problems in found if problems]
+
+
+@pytest.mark.parametrize(
+    ("log_density", "is_endless"),
+    [
+        (lambda x: stats.t.logpdf(x, 2), True),
+        (lambda x: stats.t.logpdf(x, 2.5), False),
+        (lambda x: stats.cauchy.logpdf(x) + stats.norm.logpdf(x, 0, 1000), False),
+        # A likelihood that levels off leaves its prior's tail, but with no mass to speak of.
+        (lambda x: stats.cauchy.logpdf(x) - jnp.minimum(abs(x) / 10, 60), False),
+    ],
+)
+def test_a_probe_tells_whether_a_tail_has_a_variance(log_density, is_endless):
+    target = jaxmc.Target(lambda x: log_density(x[1]) - x[0] ** 2)
+    positions = np.random.default_rng(0).standard_t([[50], [2]], (2, 128)).astype(np.float32)
+    target = target.replace(function=target.traced(target.function, positions[:, 0]))
+    probe = jax.jit(lambda *case: probes.probe(target, (), *case))
+    found = probes.probe_checks(
+        target, (False,), positions, set(), lambda cases: [probe(*x) for x in cases], None
+    )
+    assert [x.severity > 1 for x in found if x.kind == probes.POWER_TAIL] == [is_endless]

@@ -13,8 +13,10 @@ import numpy as np
 from jax import Array
 
 from jaxmc.core.chain_map import map_chains
+from jaxmc.core.fingerprints import Traced
+from jaxmc.core.jaxprs import is_opaque
 from jaxmc.core.pytrees import AnyArray, PyTree, leaf_names, namespace
-from jaxmc.model.constraints import Integers, Interval
+from jaxmc.model.constraints import Integers, Interval, Positive, Real
 from jaxmc.model.coordinates import Coordinates
 from jaxmc.model.findings import Check
 from jaxmc.model.target import Target
@@ -37,6 +39,11 @@ _MOST_SHARE_AT_BOUND = 0.01
 _MOST_SHARE_AT_END = 0.04
 # A bound is worth probing if it is within this many sd of the chains, in log distance.
 _NEAR_IN_SD = 12.0
+# In median absolute deviations: how far out a chain must be for a tail to be worth probing, which
+# is 4 sd of a Gaussian, and the two places at which it is probed.
+_OUTLYING, _FAR_OUT = 6.0, (1e3, 1e6)
+#: The kind of a check that is no problem by itself, but shows that a long tail never ends.
+POWER_TAIL = "power_tail"
 
 
 class Heights(NamedTuple):
@@ -87,13 +94,18 @@ def probe_checks(
     reaches = _REACHES if exact else _REACHES[:1]
     further = [(chains.further(reach), reach) for reach in reaches]
     at_bounds, at_ends = chains.moved_to_bounds(free), chains.moved_to_ends()
-    heights = probe(further + [(x, 1.0) for x in at_bounds.places + at_ends.places])
-    coarse, moved = heights[: len(reaches)], heights[len(reaches) :]
+    # Far out, a solver's loop may never end.
+    is_safe = isinstance(target.function, Traced) and not is_opaque(target.function.jaxpr)
+    in_tails = chains.moved_to_tails() if is_safe else _Moved([], {})
+    elsewhere = [*in_tails.places, *at_bounds.places, *at_ends.places]
+    heights = probe(further + [(x, 1.0) for x in elsewhere])
+    coarse, moved = heights[: len(reaches)], heights[len(reaches) + len(in_tails.places) :]
     fine = exact([places for places, _ in further], coarse) if exact else []
     return [
         *_widths(positions, held),
         *(_mass_at_bounds(at_bounds.chosen, coarse[0], moved[0]) if at_bounds.places else ()),
         *(_joined_ends(at_ends.chosen, coarse[0], *moved[-3:]) if at_ends.places else ()),
+        *(_power_tails(coarse[0], *heights[len(reaches) :][:2]) if in_tails.places else ()),
         *_rounding(coarse, fine),
     ]
 
@@ -113,6 +125,7 @@ class _Probed:
         leaves, self.structure = jax.tree.flatten(positions)
         self.names, num_chains = leaf_names(positions), leaves[0].shape[-1]
         self.count = min(NUM_PROBED, num_chains)
+        self._everyone = leaves
         spaced = np.arange(self.count) * num_chains // self.count
         self.leaves = [self.xp.moveaxis(leaf[..., spaced], -1, 0) for leaf in leaves]
 
@@ -187,6 +200,20 @@ class _Probed:
                 offers[index] = self.xp.where((share > 0) & (share < 1 / 4), turns, np.inf), ends
         return self._replace_best(offers)
 
+    def moved_to_tails(self) -> _Moved:
+        """Each chain with one of the numbers that have the furthest outliers much further out."""
+        xp, offers = self.xp, {}
+        for index, (values, each) in enumerate(zip(self._everyone, self.constraints, strict=True)):
+            if values.size and values.dtype.kind == "f" and isinstance(each, Real | Positive):
+                middle = values.shape[-1] // 2
+                centre = xp.sort(values)[..., middle]
+                gaps = xp.sort(abs(values - centre[..., None]))
+                unit, furthest = gaps[..., middle], gaps[..., -1] / gaps[..., middle]
+                turns = np.random.default_rng(index).uniform(0.5, 1, self.leaves[index].shape)
+                score = xp.where((furthest > _OUTLYING) & (unit > 0), -turns * furthest, np.inf)
+                offers[index] = score, [centre + far * unit for far in _FAR_OUT]
+        return self._replace_best(offers)
+
 
 def _mend(dtype: np.dtype) -> str:
     if dtype == np.float32:
@@ -259,6 +286,17 @@ def _mass_at_bounds(chosen: dict[str, AnyArray], here: Heights, there: Heights) 
         )
         share = (shares * chains).mean()
         yield Check(share / _MOST_SHARE_AT_BOUND, share, message, "precision")
+
+
+def _power_tails(here: Heights, near: Heights, far: Heights) -> Iterator[Check]:
+    """A variance is infinite if each tenfold step outwards adds as much to it as the last."""
+    first, second = (
+        there.log_density - here.log_density + 3 * np.log(distance)
+        for there, distance in zip((near, far), _FAR_OUT, strict=True)
+    )
+    # A chain that had no number to move is where it was.
+    is_endless = (far.log_density != near.log_density) & (second > 0) & (second > first - 1)
+    yield Check(2.0 * is_endless.any(), 2.0 * is_endless.any(), "A tail has no end.", POWER_TAIL)
 
 
 def _joined_ends(chosen: dict[str, AnyArray], here: Heights, *ends: Heights) -> Iterator[Check]:

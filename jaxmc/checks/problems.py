@@ -24,7 +24,7 @@ _MOST_STUCK, _HEALTHY_ACCEPTANCE = 1e-5, 0.7
 _MOST_NAN = 0.05
 # A Student-t with 2.5 degrees of freedom comes out with an sd 15% low, at this share of the error
 # that makes a run go on.
-_REMARKED_SHARE = 0.45
+_REMARKED_SHARE = 0.35
 _LEAST_STEPS_TO_FREEZE = 100
 # With fewer chains, their means say too little, and the draws themselves are cheap to analyse.
 _FEW_CHAINS = 16
@@ -130,6 +130,11 @@ class Verdict:
         with np.errstate(all="ignore"):
             return self.has_long_tails() & self.mixing.lacks_mean()[: self.size]
 
+    def lacks_variance(self) -> np.ndarray:
+        """The long tails, if the density far beyond the chains showed that one has no end."""
+        is_shown = any(x.kind == probes.POWER_TAIL and x.severity > 1 for x in self.run.checks)
+        return self.has_long_tails(share=_REMARKED_SHARE) & is_shown
+
     @property
     def remarks(self) -> tuple[str, ...]:
         """What limits a figure of the summary, although the draws are sound."""
@@ -155,6 +160,7 @@ class Verdict:
                 return (Problem("no_draws", message),)
             # Several probes may find one fault, and its mend is the same.
             probed = {problem.kind: problem for problem in (*self._precision(), *failed[::-1])}
+            probed.pop(probes.POWER_TAIL, None)
             chains = (self._constant, self._frozen, self._duplicated, self._lost_mode)
             groups = (probed.values, *chains, self._mixing, self._steps, self._of_kernel)
             return tuple(problem for group in groups for problem in group())
@@ -296,7 +302,7 @@ class Verdict:
         )
 
     def _effective_draws(self) -> Iterator[Problem]:
-        ess, lingers = self.ess(), self.mixing.lingers()[: self.size]
+        ess, lingers = self.ess(), self.has_long_tails() & self.mixing.lingers()[: self.size]
         if (few := ~(self.ess(optimistic=True) >= LEAST_ESS)).any():
             yield Problem(
                 "low_ess",
@@ -304,7 +310,7 @@ class Verdict:
                 f"{self._names(few, ess)}; {LEAST_ESS} are needed to trust a summary. Raise "
                 "num_draws or num_chains, or go on with jaxmc.resume.",
             )
-        elif (heavy := self.lacks_mean() | (self.has_long_tails() & lingers)).any():
+        elif (heavy := self.lacks_mean() | self.lacks_variance() | lingers).any():
             yield Problem(
                 "heavy_tails",
                 f"A few far excursions dominate the spread of {self._names(heavy)}, so its mean, "
