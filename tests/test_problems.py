@@ -201,6 +201,7 @@ def test_healthy_runs_rarely_report_a_problem():
         (lambda x: stats.t.logpdf(x, 2), True),
         (lambda x: stats.t.logpdf(x, 2.5), False),
         (lambda x: stats.cauchy.logpdf(x) + stats.norm.logpdf(x, 0, 1000), False),
+        (lambda x: -0.97 * jnp.log(abs(x)) - abs(x) / 100, False),
         # A likelihood that levels off leaves its prior's tail, but with no mass to speak of.
         (lambda x: stats.cauchy.logpdf(x) - jnp.minimum(abs(x) / 10, 60), False),
     ],

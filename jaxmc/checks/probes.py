@@ -39,9 +39,11 @@ _MOST_SHARE_AT_BOUND = 0.01
 _MOST_SHARE_AT_END = 0.04
 # A bound is worth probing if it is within this many sd of the chains, in log distance.
 _NEAR_IN_SD = 12.0
-# In median absolute deviations: how far out a chain must be for a tail to be worth probing, which
-# is 4 sd of a Gaussian, and the two places at which it is probed.
-_OUTLYING, _FAR_OUT = 6.0, (1e3, 1e6)
+# A tail is worth probing if a chain is this many median deviations out: 4 sd of a Gaussian.
+_OUTLYING = 6.0
+# It is probed at these multiples of that chain's distance, and counts unless the likelihood has
+# levelled off this far below a tail's own log density.
+_FAR_OUT, _NEGLIGIBLE_TAIL = (1e2, 1e5), 15.0
 #: The kind of a check that is no problem by itself, but shows that a long tail never ends.
 POWER_TAIL = "power_tail"
 
@@ -208,10 +210,11 @@ class _Probed:
                 middle = values.shape[-1] // 2
                 centre = xp.sort(values)[..., middle]
                 gaps = xp.sort(abs(values - centre[..., None]))
-                unit, furthest = gaps[..., middle], gaps[..., -1] / gaps[..., middle]
+                usual, furthest = gaps[..., middle], gaps[..., -1]
                 turns = np.random.default_rng(index).uniform(0.5, 1, self.leaves[index].shape)
-                score = xp.where((furthest > _OUTLYING) & (unit > 0), -turns * furthest, np.inf)
-                offers[index] = score, [centre + far * unit for far in _FAR_OUT]
+                is_long = (furthest > _OUTLYING * usual) & (usual > 0)
+                score = xp.where(is_long, -turns * furthest / usual, np.inf)
+                offers[index] = score, [centre + far * furthest for far in _FAR_OUT]
         return self._replace_best(offers)
 
 
@@ -295,7 +298,8 @@ def _power_tails(here: Heights, near: Heights, far: Heights) -> Iterator[Check]:
         for there, distance in zip((near, far), _FAR_OUT, strict=True)
     )
     # A chain that had no number to move is where it was.
-    is_endless = (far.log_density != near.log_density) & (second > 0) & (second > first - 1)
+    has_moved = far.log_density != near.log_density
+    is_endless = has_moved & (second > -_NEGLIGIBLE_TAIL) & (second > first - 1)
     yield Check(2.0 * is_endless.any(), 2.0 * is_endless.any(), "A tail has no end.", POWER_TAIL)
 
 
