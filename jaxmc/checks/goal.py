@@ -92,19 +92,15 @@ class Goal:
         unsettled = kinds & (_CURED_BY_WARMUP | {"chains_disagree"})
         if verdict.run.warmup.round < 2 and count < 2 * self.usual:
             unsettled |= kinds & _WORTH_ONE_TRY
-        # A few chains that arrive late look like heavy tails, but only in the early draws.
         is_endless = verdict.lacks_variance().any()
-        if "heavy_tails" in kinds and not (
-            is_endless or verdict.has_long_tails(is_late=True).any()
-        ):
+        # A few chains that arrive late look like heavy tails, but only in the early draws.
+        may_be_early = "heavy_tails" in kinds and not is_endless
+        if may_be_early and not verdict.has_long_tails(is_late=True).any():
             unsettled.add("heavy_tails")
         reasons = unsettled or kinds & _CURED_BY_DRAWS
         # More draws tame a tail that is merely long, which is worth trying while they are cheap.
-        if (
-            not reasons
-            and verdict.has_long_tails().any()
-            and not (is_endless or verdict.lacks_mean().any())
-        ):
+        is_merely_long = verdict.has_long_tails().any() and not verdict.lacks_mean().any()
+        if is_merely_long and not (reasons or is_endless):
             budget = affordable * (_WORTH_MENDING if "heavy_tails" in kinds else 1)
             reasons = {"long tails"} if 2 * count <= budget else set()
         return (
