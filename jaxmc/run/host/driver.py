@@ -66,7 +66,7 @@ class Host:
         self.verdict: Verdict | None = None
         self._began, self._reason = began, ""
 
-    def start(self) -> tuple[Run, np.ndarray]:
+    def start(self) -> Run:
         run, log_densities = loop.start(self.executor, self.goal.num_draws)
         if error := bad_start(self.executor.program.target, run.states.position, log_densities):
             # An index out of range may be what made the density NaN.
@@ -79,7 +79,7 @@ class Host:
             self.executor.compiles_begin = True
             return self.start()
         self._act_on(loop.inspect(self.inspector, run, is_settled=False).checks)
-        return run, log_densities
+        return run
 
     def finish(self, run: Run, progress: bool | None) -> None:
         from tqdm import tqdm

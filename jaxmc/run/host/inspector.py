@@ -15,7 +15,7 @@ from jaxmc.core.pytrees import AnyArray, PyTree, on_host, precision, take
 from jaxmc.model.findings import Check
 from jaxmc.run.host.compiled import HostExecutor
 from jaxmc.run.inspector import Inspector, check_kernel, probe, screen_indices
-from jaxmc.run.program import Program
+from jaxmc.run.program import Program, log_densities
 from jaxmc.run.setup import Setup
 
 # About how often the probes evaluate the density in a run.
@@ -35,8 +35,9 @@ class HostInspector(Inspector):
             scouts.sound: math.inf,
             screen_indices: 1,
         }
-        # The probe measures the rounding of compiled code, so NumPy cannot stand in for it.
-        options: Any = {"repeats": counts.get(fn, _PROBES), "must_compile": fn is probe}
+        # NumPy rounds otherwise, so it cannot stand in where that is measured or compared.
+        must_compile = fn in (probe, log_densities)
+        options: Any = {"repeats": counts.get(fn, _PROBES), "must_compile": must_compile}
         return self.executor.compile(fn, lambda: jax.jit(partial(fn)), *examples, **options)
 
     def prepared(self, fn: Callable[..., Any], *examples: PyTree) -> Callable[..., Any]:

@@ -158,10 +158,12 @@ class Session:
                 if goal.num_draws == goal.most_draws:
                     run = replace(run, goal=np.asarray(goal.num_draws))
             else:
-                run, densities = host.start()
+                run = host.start()
                 if run.states.log_density is None and setup.program.target.function:
                     # The kernel keeps no densities to recognise the model by.
-                    hashes["witness"] = (run.states.position, densities)
+                    positions = run.states.position
+                    densities = inspector.call(log_densities, inspector.program, positions)
+                    hashes["witness"] = (positions, densities)
                 run = replace(run, identity=hashes)
                 if checkpoint:
                     checkpoint.create(run, settings, executor.layout, None)
