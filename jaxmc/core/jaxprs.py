@@ -118,15 +118,26 @@ def replay(
     return [*map(read, bare(jaxpr).outvars)]
 
 
-def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
-    """How many of a scan's inputs are constants, and how many are carried."""
-    body = bare(eqn.params["jaxpr"])
+def loop_parts(eqn: JaxprEqn) -> tuple[slice, slice, slice]:
+    """Where a scan has its constants, its carry and its scanned values among its inputs. For a
+    `while`, they are the test's constants, the body's constants and the carry."""
 
     def unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
         return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
 
-    num_carried = unscanned(eqn.outvars, body.outvars)
-    return unscanned(eqn.invars, body.invars) - num_carried, num_carried
+    if eqn.primitive.name == "while":
+        first = eqn.params["cond_nconsts"]
+        last = first + eqn.params["body_nconsts"]
+    else:
+        body = bare(eqn.params["jaxpr"])
+        last = unscanned(eqn.invars, body.invars)
+        first = last - unscanned(eqn.outvars, body.outvars)
+    return slice(0, first), slice(first, last), slice(last, None)
+
+
+def loop_inputs(eqn: JaxprEqn, inputs: Sequence[Any]) -> list[list[Any]]:
+    """Something for each of a loop's inputs, in those three parts."""
+    return [list(inputs[part]) for part in loop_parts(eqn)]
 
 
 def replay_watching(
@@ -163,22 +174,21 @@ def replay_watching(
             branches = [lambda b=b: run(b, at, record, *args[1:]) for b in params["branches"]]
             return lax.switch(args[0], branches)
         if name == "while":
-            body, carry = np.cumsum([params["cond_nconsts"], params["body_nconsts"]])
+            for_test, for_body, start = loop_inputs(eqn, args)
             return lax.while_loop(
-                lambda c: replay(params["cond_jaxpr"], args[:body] + c[0])[0],
-                lambda c: run(params["body_jaxpr"], at, c[1], *args[body:carry], *c[0]),
-                (args[carry:], record),
+                lambda c: replay(params["cond_jaxpr"], for_test + c[0])[0],
+                lambda c: run(params["body_jaxpr"], at, c[1], *for_body, *c[0]),
+                (start, record),
             )
         if name == "scan":
-            fixed, carried = scan_counts(eqn)
+            fixed, start, scanned = loop_inputs(eqn, args)
 
             def step(c: Any, slices: list[Any]) -> Any:
-                outputs, record = run(params["jaxpr"], at, c[1], *args[:fixed], *c[0], *slices)
-                return (outputs[:carried], record), outputs[carried:]
+                outputs, record = run(params["jaxpr"], at, c[1], *fixed, *c[0], *slices)
+                return (outputs[: len(start)], record), outputs[len(start) :]
 
-            start, scanned = (args[fixed : fixed + carried], record), args[fixed + carried :]
             (last, record), stacked = lax.scan(
-                step, start, scanned, params["length"], params["reverse"]
+                step, (start, record), scanned, params["length"], params["reverse"]
             )
             return last + stacked, record
         return bind(eqn, args), record
@@ -296,7 +306,7 @@ def repeats_in_loop(loop: JaxprEqn, name: str) -> bool:
         return False
     is_scan = loop.primitive.name == "scan"
     body = bare(loop.params["jaxpr" if is_scan else "body_jaxpr"])
-    num_fixed = scan_counts(loop)[0] if is_scan else loop.params["body_nconsts"]
+    num_fixed = loop_parts(loop)[0].stop if is_scan else loop.params["body_nconsts"]
     varying = set(map(id, body.invars[num_fixed:]))
     for eqn in body.eqns:
         if varying.intersection(map(id, eqn.invars)):

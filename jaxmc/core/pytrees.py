@@ -42,12 +42,7 @@ def pytree(cls: Any = None, /, *, stored_as: str | None = None) -> Any:
         return functools.partial(pytree, stored_as=stored_as)
     if stored_as is not None:
         STORED_TYPES[stored_as] = cls
-    # A base class may have a `__repr__` of its own, which a dataclass would replace.
-    has_own = any(
-        "__repr__" in vars(x) and not dataclasses.is_dataclass(x) for x in cls.__mro__[1:-1]
-    )
-    as_dataclass = dataclasses.dataclass(frozen=True, eq=False, repr=not has_own)
-    return jax.tree_util.register_dataclass(as_dataclass(cls))
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
 
 def stored_name(cls: type) -> str | None:

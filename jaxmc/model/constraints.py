@@ -52,8 +52,11 @@ class Constraint:
         """For each element, the bound that rounding could take it onto; None if there is none."""
         return None
 
-    def __repr__(self) -> str:
-        return re.sub(r"\B(?=[A-Z])", "_", type(self).__name__).lower()
+    def __str__(self) -> str:
+        """As the user wrote it, such as `positive` or `interval(0, 1)`."""
+        name = re.sub(r"\B(?=[A-Z])", "_", type(self).__name__).lower()
+        arguments = ", ".join(map(str, vars(self).values()))
+        return f"{name}({arguments})" if arguments else name
 
 
 @pytree(stored_as="Real")
@@ -122,7 +125,7 @@ class Interval(Constraint):
         is_lower = value - self.low < self.high - value
         return namespace((self, value)).where(is_lower, self.low, self.high).astype(value.dtype)
 
-    def __repr__(self) -> str:
+    def __str__(self) -> str:
         return f"interval({self.low}, {self.high})"
 
 
@@ -247,9 +250,6 @@ class Circular(Constraint):
     def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (*shape, 2)
 
-    def __repr__(self) -> str:
-        return f"circular({self.low}, {self.high})"
-
 
 @pytree(stored_as="Ordered")
 class Ordered(Constraint):
@@ -273,7 +273,7 @@ class Ordered(Constraint):
         first = value[..., :1] - np.inf if first is None else first
         return namespace(value).concatenate([first, value[..., :-1]], -1)
 
-    def __repr__(self) -> str:
+    def __str__(self) -> str:
         return "positive_ordered" if isinstance(self.first, Positive) else "ordered"
 
 
@@ -286,9 +286,6 @@ class Integers(Constraint):
         return (
             (value >= self.low) & (value <= self.high) & (value == namespace(value).round(value))
         ).all()
-
-    def __repr__(self) -> str:
-        return f"integers({self.low}, {self.high})"
 
 
 real = Real()

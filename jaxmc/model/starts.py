@@ -206,7 +206,7 @@ def bad_start(target: Target, positions: PyTree, log_densities: np.ndarray) -> V
     for name, leaf, constraint in zip(names, leaves, target.constraints_of(position), strict=True):
         if not (np.isfinite(leaf).all() and constraint.contains(jnp.asarray(leaf))):
             return ValueError(
-                f"{name} must be {constraint!r}, but is not at {where}. Start it inside."
+                f"{name} must be {constraint}, but is not at {where}. Start it inside."
             )
     mend = "Start where the density is finite, and declare any limits in constraints=."
     assert isinstance(target.function, Traced)

@@ -157,7 +157,7 @@ class Target:
             if len(shape) < constraint.rank or not is_square:
                 kind = ("", "vector", "square matrix")[constraint.rank]
                 raise ValueError(
-                    f"{name} is {constraint!r}, so its start must be a {kind}, not shape {shape}."
+                    f"{name} is {constraint}, so its start must be a {kind}, not shape {shape}."
                 )
 
 

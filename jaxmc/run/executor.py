@@ -25,6 +25,8 @@ from jaxmc.storage.buffers import require_memory
 from jaxmc.tuning.tuner import Memory
 
 T = TypeVar("T")
+#: The kernel with its numbers filled in, its tuner's memory, and the chains' states and densities.
+Begun = tuple[Kernel, Memory, ChainState, AnyArray]
 
 # A state is held by the host and by a program's input, output and proposal.
 _STATE_COPIES = 4
@@ -52,7 +54,7 @@ class Executor:
         return self.remember("begin", lambda: jax.jit(begin))
 
     @cached_property
-    def begun(self) -> tuple[Kernel, Memory, ChainState, AnyArray]:
+    def begun(self) -> Begun:
         """The shapes of what `begin` returns."""
         inputs = shapes_of((*self._inputs, self.chains, self.reach))
         return self.remember("begun", lambda: shapes_of(self._begin.eval_shape(*inputs)))
@@ -112,7 +114,7 @@ class Executor:
             Shapes.of(kept), Shapes.of(info.stats), states.log_density is not None, circles
         )
 
-    def begin(self) -> tuple[Kernel, Memory, ChainState, AnyArray]:
+    def begin(self) -> Begun:
         return self._begin(*self._inputs, jnp.arange(self.chains.size, dtype=np.uint32), self.reach)
 
     def warm(self, run: Run, count: AnyArray, length: AnyArray) -> Run:

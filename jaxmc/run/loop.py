@@ -16,15 +16,15 @@ from jaxmc.checks.scouts import Sightings
 from jaxmc.checks.states import gradient_checks, invalid_density
 from jaxmc.core.pytrees import AnyArray, PyTree, cond, namespace
 from jaxmc.model.coordinates import free_leaves
-from jaxmc.run.executor import Executor
+from jaxmc.run.executor import Begun, Executor
 from jaxmc.run.inspector import Inspector
 from jaxmc.state.moments import RunningMoments
 from jaxmc.state.run import Run
 
 
-def start(executor: Executor, num_draws: int) -> tuple[Run, AnyArray]:
+def start(executor: Executor, begun: Begun, num_draws: int) -> tuple[Run, AnyArray]:
     """The run before its first step, and the log density at each chain's start."""
-    kernel, tuning, states, log_densities = executor.begin()
+    kernel, tuning, states, log_densities = begun
     run = Run(
         noise=executor.setup.program.noise,
         kernel=kernel,
@@ -83,7 +83,7 @@ def with_sightings(inspector: Inspector, run: Run, sightings: Sightings | None) 
 
 def whole_run(executor: Executor, num_draws: int) -> tuple[Run, PyTree, AnyArray]:
     """A run from start to end with no help from the host, its draws, and whether it is valid."""
-    run, log_densities = start(executor, num_draws)
+    run, log_densities = start(executor, executor.begin(), num_draws)
     is_valid = jnp.isfinite(log_densities).all()
     if executor.settings.num_warmup:
         # The running moments are not needed yet, and would be copied at every stage.

@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn, Literal
 from jaxmc.core.chain_map.rules import RULES, understood
 from jaxmc.core.chain_map.tiles import Tiled, has_many_rows
 from jaxmc.core.chain_map.values import CHAIN_AXIS, HALF_CALL, Value, materialise
-from jaxmc.core.jaxprs import Jaxpr, replay, scan_counts, trace
+from jaxmc.core.jaxprs import Jaxpr, loop_inputs, replay, trace
 
 Flags = list[bool]  # For each value, whether it has a chain axis.
 
@@ -97,7 +97,7 @@ class Interpreter:
 
     def _while(self, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
         test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
-        test_consts, body_consts, start = _while_inputs(eqn, args)
+        test_consts, body_consts, start = loop_inputs(eqn, args)
         flags = self._mapped_results(eqn, _flags(args))
         (is_ragged,) = self._mapped_outputs(test, _flags(test_consts) + flags)
 
@@ -123,7 +123,7 @@ class Interpreter:
         return _wrap(lax.while_loop(lambda carry: going(carry).array.any(), advance, carry), flags)
 
     def _scan(self, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
-        consts, start, scanned = _scan_inputs(eqn, args)
+        consts, start, scanned = loop_inputs(eqn, args)
         flags = self._mapped_results(eqn, _flags(args))
         carried = flags[: len(start)]
 
@@ -176,9 +176,9 @@ class Interpreter:
         if name in _CALLS:
             return self._mapped_outputs(params[_CALLS[name]], flags)
         if name == "scan":
-            return self._mapped_loop(params["jaxpr"], *_scan_inputs(eqn, flags))
+            return self._mapped_loop(params["jaxpr"], *loop_inputs(eqn, flags))
         if name == "while":
-            test_consts, body_consts, start = _while_inputs(eqn, flags)
+            test_consts, body_consts, start = loop_inputs(eqn, flags)
             carry = self._mapped_loop(params["body_jaxpr"], body_consts, start, [])
             (is_ragged,) = self._mapped_outputs(params["cond_jaxpr"], test_consts + carry)
             return [flag or is_ragged for flag in carry]
@@ -226,15 +226,3 @@ def _map_mapped(fn: Callable[[Any], Any], values: Sequence[Value]) -> list[Value
     """Change the arrays that have a chain axis, once: they may have many consumers."""
     changed = iter(materialise([fn(value.array) for value in values if value.mapped]))
     return [Value(next(changed), True) if value.mapped else value for value in values]
-
-
-def _while_inputs(eqn: JaxprEqn, inputs: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-    """The test's constants, the body's constants and the carry."""
-    body, carry = np.cumsum([eqn.params["cond_nconsts"], eqn.params["body_nconsts"]])
-    return inputs[:body], inputs[body:carry], inputs[carry:]
-
-
-def _scan_inputs(eqn: JaxprEqn, inputs: list[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-    """The constants, the carry and the scanned values."""
-    carry, scanned = np.cumsum(scan_counts(eqn))
-    return inputs[:carry], inputs[carry:scanned], inputs[scanned:]

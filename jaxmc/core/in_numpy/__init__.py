@@ -5,7 +5,7 @@ each small one that it runs. Long loops, and operations that have no rule, are c
 The values differ by rounding, and where XLA would flush a subnormal number to zero.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -153,14 +153,14 @@ class _Steps:
             branches = [*map(inner, params["branches"])]
             return lambda index, *operands: branches[index](*operands)
         if name == "while" and not params["cond_jaxpr"].out_avals[0].shape:
-            ends = np.cumsum([params["cond_nconsts"], params["body_nconsts"]])
-            return partial(_while, inner(params["cond_jaxpr"]), inner(params["body_jaxpr"]), ends)
+            test, body = inner(params["cond_jaxpr"]), inner(params["body_jaxpr"])
+            return lambda *args: _while(test, body, *jaxprs.loop_inputs(eqn, args))
         if name == "scan":
             repeated = params["length"] * sum(1 for _ in jaxprs.equations(params["jaxpr"]))
             if 0 < repeated <= _MOST_REPEATED:
                 order = range(params["length"])[:: -1 if params["reverse"] else 1]
-                ends = np.cumsum(jaxprs.scan_counts(eqn))
-                return partial(_scan, inner(params["jaxpr"]), ends, order)
+                step = inner(params["jaxpr"])
+                return lambda *args: _scan(step, order, *jaxprs.loop_inputs(eqn, args))
         if operation := rule_for(eqn):
             return operation
         if len(self._apart) == _MOST_APART:
@@ -169,17 +169,16 @@ class _Steps:
         return self._apart[-1]
 
 
-def _while(test: _Steps, body: _Steps, ends: np.ndarray, *args: Any) -> Sequence[Any]:
-    carry: Sequence[Any] = args[ends[1] :]
-    while test(*args[: ends[0]], *carry)[0]:
-        carry = body(*args[ends[0] : ends[1]], *carry)
+def _while(test: _Steps, body: _Steps, for_test: Any, for_body: Any, carry: Any) -> list[Any]:
+    while test(*for_test, *carry)[0]:
+        carry = body(*for_body, *carry)
     return carry
 
 
-def _scan(body: _Steps, ends: np.ndarray, order: range, *args: Any) -> list[Any]:
-    carry, rows = list(args[ends[0] : ends[1]]), []
+def _scan(body: _Steps, order: range, fixed: Any, carry: Any, scanned: Any) -> list[Any]:
+    rows = []
     for index in order:
-        outputs = body(*args[: ends[0]], *carry, *(x[index] for x in args[ends[1] :]))
+        outputs = body(*fixed, *carry, *(x[index] for x in scanned))
         carry = outputs[: len(carry)]
         rows.append(outputs[len(carry) :])
     return carry + [np.stack(column[:: order.step]) for column in zip(*rows, strict=True)]

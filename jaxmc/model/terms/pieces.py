@@ -109,24 +109,22 @@ def opened(density: Traced) -> Graph:
 
 
 def _without_totals(eqn: jaxprs.JaxprEqn, args: Sequence[Any]) -> list[Any]:
-    program, (first, last) = eqn.params["jaxpr"], np.cumsum(jaxprs.scan_counts(eqn)).tolist()
-    body, count = Graph(program, lambda eqn: True), last - first
-    pairs = enumerate(zip(body.inputs[first:last], body.outputs, strict=False))
+    program, (fixed, start, scanned) = eqn.params["jaxpr"], jaxprs.loop_inputs(eqn, args)
+    body, count = Graph(program, lambda eqn: True), len(start)
+    pairs = enumerate(zip(jaxprs.loop_inputs(eqn, body.inputs)[1], body.outputs, strict=False))
     totals = [i for i, (old, new) in pairs if _only_adds(old, new, body.outputs)]
     if not totals:
         return jaxprs.bind(eqn, args)
 
     def step(carry: list[Any], rows: list[Any]) -> tuple[list[Any], Any]:
         inputs = [jnp.zeros_like(x) if i in totals else x for i, x in enumerate(carry)]
-        outputs = jaxprs.as_function(program)[0](*args[:first], *inputs, *rows)
+        outputs = jaxprs.as_function(program)[0](*fixed, *inputs, *rows)
         kept = [carry[i] if i in totals else x for i, x in enumerate(outputs[:count])]
         return kept, ({i: outputs[i] for i in totals}, outputs[count:])
 
     options = {name: eqn.params[name] for name in ("length", "reverse")}
-    carry, (added, rows) = lax.scan(step, list(args[first:last]), list(args[last:]), **options)
-    return [
-        args[first + i] + added[i].sum(0) if i in added else x for i, x in enumerate(carry)
-    ] + rows
+    carry, (added, rows) = lax.scan(step, start, scanned, **options)
+    return [start[i] + added[i].sum(0) if i in added else x for i, x in enumerate(carry)] + rows
 
 
 def _only_adds(old: Node, new: Node, outputs: Collection[Node]) -> bool:

@@ -165,14 +165,15 @@ class Reach:
     def _scanned(self, node: Node, inputs: list[Sites | None]) -> Sites | None:
         """Go through a loop pass by pass. Its counters are known, so it may index by them."""
         body, params = Graph(node.eqn.params["jaxpr"], lambda eqn: True), node.eqn.params
-        first, last = np.cumsum(jaxprs.scan_counts(node.eqn))
+        carry = jaxprs.loop_parts(node.eqn)[1]
+        count = carry.stop - carry.start
         whole = (x if x.aval.dtype in (np.int32, np.int64) else None for x in node.inputs)
         values: list[Any] = [x and self._value(x) for x in whole]
         inputs, passes = list(inputs), list[Any]()
         for index in range(params["length"])[:: -1 if params["reverse"] else 1]:
             roots, known = (
                 {
-                    name: x if i < last or x is EVERY else x[index]
+                    name: x if i < carry.stop or x is EVERY else x[index]
                     for i, (name, x) in enumerate(zip(body.inputs, given, strict=True))
                     if x is not None
                 }
@@ -180,14 +181,12 @@ class Reach:
             )
             inner = Reach(body, roots, (), known, self._unknown)
             outputs = [inner.sites.get(x) for x in body.outputs]
-            counters = zip(values[first:last], body.outputs, strict=False)
-            values[first:last] = [None if x is None else inner._value(y) for x, y in counters]
-            inputs[first:last] = outputs[: last - first]
-            passes.insert(0 if params["reverse"] else len(passes), outputs[last - first :])
-        found = inputs[first:last]
-        for output, each in zip(
-            body.outputs[last - first :], zip(*passes, strict=True), strict=True
-        ):
+            counters = zip(values[carry], body.outputs, strict=False)
+            values[carry] = [None if x is None else inner._value(y) for x, y in counters]
+            inputs[carry] = outputs[:count]
+            passes.insert(0 if params["reverse"] else len(passes), outputs[count:])
+        found = inputs[carry]
+        for output, each in zip(body.outputs[count:], zip(*passes, strict=True), strict=True):
             rows = _listed([output] * len(each), each)
             found.append(
                 rows if rows is EVERY else rows[:-1].reshape(len(each), *output.shape, width(rows))

@@ -20,12 +20,11 @@ from jaxmc.core.pytrees import AnyArray, PyTree, backend, on_host, shapes_of
 from jaxmc.kernels.base import ChainState, Info, Kernel
 from jaxmc.run import program as programs
 from jaxmc.run.config import Model
-from jaxmc.run.executor import Executor, T
+from jaxmc.run.executor import Begun, Executor, T
 from jaxmc.run.setup import Setup
 from jaxmc.state.moments import LONGEST_SEGMENT, Chunk, RunningMoments, Segment
 from jaxmc.state.run import Run, Settings
 from jaxmc.storage.buffers import joined_draws
-from jaxmc.tuning.tuner import Memory
 
 # Above this many chains a thread outgrows the cache.
 _MOST_PER_THREAD = 512
@@ -97,10 +96,9 @@ class HostExecutor(Executor):
         has_loop = self.remember("opaque", lambda: any(is_opaque(each.jaxpr) for each in traces))
         return self._is_on_cpu and self.work * repeats < _BRIEF_WORK and not has_loop
 
-    @cached_property
-    def compiles_begin(self) -> bool:
-        """It may be set, to overrule NumPy."""
-        return not self._suits_numpy(_START_ATTEMPTS * self.chains.size)
+    @property
+    def begins_in_numpy(self) -> bool:
+        return self._suits_numpy(_START_ATTEMPTS * self.chains.size)
 
     def _jit(self, fn: Callable[..., Any], **options: Any) -> Any:
         if self.mesh is not None:
@@ -110,10 +108,10 @@ class HostExecutor(Executor):
             )
         return jax.jit(fn, **options)
 
-    def begin_program(self) -> Future[Any]:
+    def begin_program(self, must_compile: bool = False) -> Future[Any]:
         name, args = ("begin", self._key), (*self._inputs, self.chains, self.reach)
-        repeats, must = _START_ATTEMPTS * self.chains.size, self.compiles_begin
-        return self.compile(name, lambda: self._begin, *args, repeats=repeats, must_compile=must)
+        options: Any = {"repeats": _START_ATTEMPTS * self.chains.size, "must_compile": must_compile}
+        return self.compile(name, lambda: self._begin, *args, **options)
 
     @cached_property
     def _warm_program(self) -> Future[Any]:
@@ -176,9 +174,9 @@ class HostExecutor(Executor):
             self._warm_program if is_warming and self._has_warm_program else self._draw_program
         ).result()
 
-    def begin(self) -> tuple[Kernel, Memory, ChainState, AnyArray]:
+    def begin(self, must_compile: bool = False) -> Begun:
         chains = np.arange(self.chains.size, dtype=np.uint32)
-        begin = partial(self.begin_program().result(), *self._inputs, chains)
+        begin = partial(self.begin_program(must_compile).result(), *self._inputs, chains)
         # A runtime check in the model, such as an ODE solver's, may fail far from the given start.
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             return on_host(begin(self.reach))

@@ -66,18 +66,18 @@ class Host:
         self.verdict: Verdict | None = None
         self._began, self._reason = began, ""
 
-    def start(self) -> Run:
-        run, log_densities = loop.start(self.executor, self.goal.num_draws)
-        if error := bad_start(self.executor.program.target, run.states.position, log_densities):
+    def start(self, must_compile: bool = False) -> Run:
+        executor, target = self.executor, self.executor.program.target
+        run, log_densities = loop.start(executor, executor.begin(must_compile), self.goal.num_draws)
+        if error := bad_start(target, run.states.position, log_densities):
             # An index out of range may be what made the density NaN.
             self._act_on(self.inspector.check_indices(run.states.position))
             self._upgrade_if_allowed()
             raise error
         # NumPy may round a long sum otherwise, and a chain that starts too high never accepts.
-        is_checked = self.executor.compiles_begin or not self.executor.program.target.function
-        if not (is_checked or self.inspector.agrees_with(run.states.position, log_densities)):
-            self.executor.compiles_begin = True
-            return self.start()
+        is_doubtful = target.function and executor.begins_in_numpy and not must_compile
+        if is_doubtful and not self.inspector.agrees_with(run.states.position, log_densities):
+            return self.start(must_compile=True)
         self._act_on(loop.inspect(self.inspector, run, is_settled=False).checks)
         return run
 

@@ -1,6 +1,7 @@
 """Make the checks from the host, each as a program that is prepared once."""
 
 import contextlib
+import importlib
 import math
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -58,6 +59,8 @@ class HostInspector(Inspector):
         _ = self.program.target.function and self.double
         self.executor.compile_ahead(is_warming)
         self.executor.remember("rehearsed", Rehearsal(self.executor).run)
+        # The verdict needs it, and this thread would now only wait.
+        importlib.import_module("scipy.special")
 
     def agrees_with(self, positions: PyTree, log_densities: np.ndarray) -> bool:
         """Whether compiled code finds these log densities, for as many chains as are probed."""
