@@ -167,6 +167,28 @@ def test_chains_in_a_negligible_mode_are_restarted_and_counted(key):
     assert (result.stats["restarts"][:32] > 0).mean() > 0.5
 
 
+@pytest.mark.parametrize(
+    ("count", "width", "drop", "is_restarted"),
+    [
+        (2, 0.3, 15, True),
+        (2, 10.0, 15, False),  # As low, but so wide that it has more mass than the rest.
+        (2, 0.3, -5, False),  # As narrow, but high, as a funnel's neck is.
+        (20, 0.3, 15, False),
+    ],
+)
+def test_only_a_few_chains_left_where_it_is_low_and_steep_are_restarted(
+    count, width, drop, is_restarted
+):
+    white, is_apart = np.random.default_rng(0).normal(size=(10, 128)), np.arange(128) < count
+    widths = np.where(is_apart, width, 1)
+    place, height = white * widths + 50 * is_apart, -0.5 * (white**2).sum(0) - drop * is_apart
+    states = jaxmc.Point(place, height, np.zeros(128), place, -white / widths)
+    settings = Settings(128, 1, 100, 1, 1, True, "float32", False)
+    before = warmup.first_state(settings, states)
+    after, _ = warmup.end_stage(np.int32(4), settings, before, states, True)
+    np.testing.assert_array_equal(after.restarts, is_apart & is_restarted)
+
+
 def test_a_lost_mode_is_forgotten_once_the_best_chains_climb_far_above_it():
     settings = Settings(8, 1, 100, 1, 1, True, "float32", False)
     states = jaxmc.State(np.arange(8.0), np.zeros(8))

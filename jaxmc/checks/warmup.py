@@ -16,7 +16,8 @@ from jaxmc.model.coordinates import Point
 from jaxmc.state.run import Settings, WarmupState
 
 # Where in a round each stage ends. Strays are restarted after the first four, while tuners still
-# expect chains to be searching; the fifth notes the positions to compare the last with.
+# expect chains to be searching, and stragglers after the fourth and fifth. The fifth also notes the
+# positions to compare the last with.
 _STAGES = np.array([0.2, 0.27, 0.33, 0.39, 0.6, 1.0])
 NUM_STAGES = len(_STAGES)
 _LEAST_CHAINS, LEAST_STEPS = 8, 50
@@ -24,6 +25,10 @@ _LEAST_CHAINS, LEAST_STEPS = 8, 50
 _NEGLIGIBLE = 8.0
 # Without gradients, a lower mode is assumed to be up to 10,000 times wider in every direction.
 _LOG_WIDEST = math.log(1e4)
+# A straggler is this many median deviations from the rest in some coordinate: 3.4 sd of a Gaussian.
+_FAR_OUT = 5.0
+# More than this share of the chains may mark a part of the posterior, and are left to show it.
+_MOST_STRAGGLERS = 1 / 16
 
 
 def first_state(settings: Settings, states: ChainState) -> WarmupState:
@@ -71,6 +76,10 @@ def end_stage(
             is_stray, is_doubtful = _strays(judged, dimension, margin, change)
             is_settled = is_settled & ~is_stray.any()
             is_stray = is_stray & (stage < NUM_STAGES - 2)
+            if (point := _whole_point(judged)) and point.gradient is not None:
+                is_due = (stage >= NUM_STAGES - 3) & ~is_last
+                lagging = partial(_stragglers, point, judged.log_density + point.log_jacobian)
+                is_stray = is_stray | cond(is_due, lagging, lambda: xp.zeros_like(is_stray))
             states = cond(is_stray.any(), partial(_restart, states, is_stray), lambda: states)
             # A mode that was lost is no longer close once the best chains have climbed on.
             lost = warmup.lost_to_mode & ~(_lead(now[-1]) - _lead(warmup.earlier[-1]) > margin)
@@ -105,15 +114,38 @@ def _lead(log_density: AnyArray) -> AnyArray:
     return namespace(log_density).sort(log_density)[-1 - len(log_density) // 16]
 
 
+def _whole_point(states: ChainState) -> Point | None:
+    """Only a point that holds every variable knows the whole Jacobian and gradient."""
+    size = len(jax.tree.leaves(states.position))
+    points = [x for x in instances(states, Point) if len(jax.tree.leaves(x.position)) == size]
+    return next((x for x in points if x.coordinates.ndim == 2 and len(points) == 1), None)
+
+
+def _stragglers(point: Point, log_density: AnyArray) -> AnyArray:
+    """The few chains that are left far out, where it is both lower and steeper than for the rest.
+
+    Such a place holds no mass, but the steps that suit the rest would never carry a chain home.
+    """
+    xp = namespace(point)
+    assert point.gradient is not None
+
+    def relative(sizes: AnyArray) -> AnyArray:
+        return sizes / xp.sort(sizes)[..., sizes.shape[-1] // 2, None]
+
+    offsets = point.coordinates - xp.median(point.coordinates, 1, keepdims=True)
+    slopes = relative(abs(point.gradient))
+    gap = _lead(log_density) - log_density
+    is_far = (relative(abs(offsets)) > _FAR_OUT).any(0)
+    is_low = xp.minimum(gap, gap - xp.median(gap) + xp.log(slopes).sum(0)) > _NEGLIGIBLE
+    found = is_far & is_low & (relative((slopes**2).sum(0)) > 1)
+    return found & (found.mean() <= _MOST_STRAGGLERS)
+
+
 def _strays(
     states: ChainState, dimension: int, margin: float, change: AnyArray
 ) -> tuple[AnyArray, AnyArray]:
     """The chains that are where no real mass can be, and those of them in a mode that is close."""
-    xp = namespace(states)
-    # Only a point that holds every variable knows the whole Jacobian and gradient.
-    size = len(jax.tree.leaves(states.position))
-    points = [x for x in instances(states, Point) if len(jax.tree.leaves(x.position)) == size]
-    point = next((x for x in points if x.coordinates.ndim == 2 and len(points) == 1), None)
+    xp, point = namespace(states), _whole_point(states)
     log_density = states.log_density + (point.log_jacobian if point else 0)
     gap = _lead(log_density) - log_density
     is_stray = gap > margin + _LOG_WIDEST * dimension
