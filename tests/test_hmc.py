@@ -189,6 +189,15 @@ def test_only_a_few_chains_left_where_it_is_low_and_steep_are_restarted(
     np.testing.assert_array_equal(after.restarts, is_apart & is_restarted)
 
 
+def test_chains_that_have_become_nan_are_restarted_and_never_copied():
+    heights = np.array([np.nan, -1e4, *np.zeros(13), np.nan])
+    states = jaxmc.State(np.arange(16.0) + 0 * heights, heights)
+    settings = Settings(16, 1, 100, 1, 1, True, "float32", False)
+    before = warmup.first_state(settings, states)
+    _, states = warmup.end_stage(np.int32(0), settings, before, states, True)
+    assert (states.log_density == 0).all() and np.isfinite(states.position).all()
+
+
 def test_a_lost_mode_is_forgotten_once_the_best_chains_climb_far_above_it():
     settings = Settings(8, 1, 100, 1, 1, True, "float32", False)
     states = jaxmc.State(np.arange(8.0), np.zeros(8))

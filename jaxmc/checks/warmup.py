@@ -147,6 +147,8 @@ def _strays(
     """The chains that are where no real mass can be, and those of them in a mode that is close."""
     xp, point = namespace(states), _whole_point(states)
     log_density = states.log_density + (point.log_jacobian if point else 0)
+    # Refitting a funnel's map can overflow for a chain that has wandered very far.
+    log_density = xp.fmax(log_density, -np.inf)
     gap = _lead(log_density) - log_density
     is_stray = gap > margin + _LOG_WIDEST * dimension
     if point and point.gradient is not None and (xp is not np or (gap > margin).any()):
