@@ -54,7 +54,7 @@ from jaxmc.run.sample import load, resume, sample
 if TYPE_CHECKING:
     from jaxmc import plot, testing
 
-__version__ = "0.3.1"
+__version__ = "0.3.2"
 
 __all__ = [
     "Check",

@@ -263,7 +263,7 @@ def directions():
 @pytest.mark.slow
 def test_circles_spheres_and_zero_sums_get_their_constraints():
     arguments = from_numpyro(directions)
-    found = {name: repr(constraint) for name, constraint in arguments["constraints"].items()}
+    found = {name: str(constraint) for name, constraint in arguments["constraints"].items()}
     circle = f"circular({-np.pi}, {np.pi})"
     assert found == {"angle": circle, "contrasts": "sum_to_zero", "axis": "unit_vector"}
     assert np.isfinite(density_at(arguments, **arguments["init"]))

@@ -1,6 +1,7 @@
 """What follows a fit: predictions, ArviZ and the summary, from models in other libraries."""
 
 import importlib.util
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 import numpyro
 import pandas as pd
 import pytest
+import xarray
 from numpyro import distributions as d
 from scipy import stats
 
@@ -123,6 +125,85 @@ def test_masked_rows_are_no_observations(key):
 
 
 @pytest.mark.slow
+def test_a_covariate_with_gaps_predicts_from_the_values_that_are_passed(key):
+    def model(x, y=None):
+        with numpyro.plate("row", len(x)):
+            x = numpyro.sample("x", d.Normal(0, 3), obs=jnp.nan_to_num(x), obs_mask=~jnp.isnan(x))
+            numpyro.sample("y", d.Normal(2 * x, 1), obs=y)
+
+    gappy = np.where(np.arange(12) > 1, X, np.nan)
+    result = jaxmc.sample(key, **jaxmc.from_numpyro(model, gappy, Y), num_draws=100)
+    predicted = result.predict(key, np.array([-2, 5, np.nan]))
+    assert_moments(predicted["y"], np.array([-4, 10, 0]), np.array([1, 1, 37**0.5]))
+    assert_moments(predicted["x_observed"], 0, 3)
+    assert_moments(result.predict(key)["y"][..., 2:], 2 * X[2:], 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["numpyro", pytest.param("pymc", marks=needs_pymc)])
+def test_a_factor_that_the_log_likelihood_leaves_out_is_named(key, library):
+    def survival():
+        rate = numpyro.sample("rate", d.Exponential())
+        numpyro.sample("events", d.Exponential(rate), obs=np.array([0.5, 1.0]))
+        with numpyro.plate("row", 2):
+            numpyro.factor("censored", -2 * rate)
+
+    if library == "pymc":
+        import pymc as pm
+
+        with pm.Model() as model:
+            pm.Exponential("events", rate := pm.Exponential("rate"), observed=[0.5, 1.0])
+            pm.Potential("censored", -2 * rate)
+    arguments = jaxmc.from_pymc(model) if library == "pymc" else jaxmc.from_numpyro(survival)
+    result = jaxmc.sample(key, **arguments, num_draws=100)
+    with pytest.warns(UserWarning, match="leaves out 'censored'"):
+        assert list(result.to_arviz(log_likelihood=True).log_likelihood) == ["events"]
+
+
+@needs_pymc
+@pytest.mark.slow
+def test_pymc_parameters_stay_where_they_are_valid(key):
+    import pymc as pm
+
+    with pm.Model() as model:
+        pm.Bernoulli("y", pm.Flat("risk", initval=0.1), observed=np.zeros(20, int))
+        pm.ZeroSumNormal("contrast", 100, shape=5)
+        precisions = pm.Gamma("precisions", 2, 1, shape=2)
+        labels = pm.Categorical("labels", pm.Dirichlet("w", np.ones(2)), shape=12)
+        pm.Normal("mixed", tau=precisions[labels], observed=Y)
+    with warnings.catch_warnings(action="ignore"):
+        result = jaxmc.sample(key, **jaxmc.from_pymc(model))
+    # With no successes the formula stays finite, and keeps rising, below a risk of zero.
+    assert_moments(result.draws["risk"], stats.beta(1, 21).mean(), stats.beta(1, 21).std())
+    assert "summed out" in str(result.kernel) and result.settings.dtype == "float32"
+
+
+@needs_pymc
+@pytest.mark.slow
+def test_pymc_coords_reach_a_dimension_that_no_data_has(key):
+    import pymc as pm
+
+    with pm.Model(coords={"g": list("abc")}) as model:
+        group = pm.Data("group", GROUPS)
+        effects = pm.Normal("a", 0, 4, dims="g")
+        pm.Normal("y", effects[group], 3, observed=EFFECTS[GROUPS], shape=group.shape)
+    result = jaxmc.sample(key, **jaxmc.from_pymc(model), num_draws=100)
+    for labels in ("cba", "xy", "abcd"):
+        with pytest.raises(ValueError, match=r"redraw=\['a'\]"):
+            result.predict(key, group=[0], coords={"g": list(labels)})
+    with pytest.raises(ValueError, match="county"):
+        result.predict(key, group=[0], coords={"county": [1]})
+    predicted = result.predict(key, group=[3], coords={"g": list("abcd")}, redraw="a")
+    assert_moments(predicted["y"], 0, 5)
+    assert model.coords["g"] == tuple("abc") and model.dim_lengths["g"].eval() == 3
+
+
+def test_a_bare_numpyro_model_is_sent_to_from_numpyro(key):
+    with pytest.raises(AssertionError, match="from_numpyro"):
+        jaxmc.sample(key, lambda position: line(X), 0.0)
+
+
+@pytest.mark.slow
 def test_a_factor_is_no_observation(key):
     def tilted():
         numpyro.factor("tilt", numpyro.sample("x", d.Normal()))
@@ -220,6 +301,16 @@ def test_other_tables_are_data(library):
     np.testing.assert_allclose(target(2.0), (Y - 2 * X).sum(), rtol=1e-5)
 
 
+def test_xarray_axes_that_would_quietly_pair_with_others_are_refused():
+    grid = xarray.DataArray(np.ones((3, 3)), dims=("year", "site"))
+    for other in (grid.T, grid.isel(site=0)):
+        with pytest.raises(ValueError, match="pairs axes by position"):
+            jaxmc.Target(None, xarray.Dataset({"y": grid, "offset": other}))
+    pairs = grid.assign_coords(year=list("abc"), site=list("abc"))
+    for one, other in ((grid, grid[0]), (grid[:2], grid[:2].T), (pairs, pairs[:, 0])):
+        assert set(jaxmc.Target(None, {"y": one, "offset": other}).data) == {"y", "offset"}
+
+
 def test_a_long_summary_shows_every_variable_and_no_constant():
     draws = {
         name: RNG.normal(size=(4, 50, *x))
@@ -287,6 +378,22 @@ def test_an_external_gradient_is_used(vectorized):
     position = {"s": jnp.array([0.5, 4.0]), "x": jnp.arange(6.0).reshape(2, 3)}
     found = jax.vmap(jax.grad(log_density), (0, None))(position, jnp.float32(1.5))
     jax.tree.map(np.testing.assert_allclose, found, gradient(position, 1.5))
+
+
+@pytest.mark.parametrize("vectorized", [False, True])
+@pytest.mark.parametrize(("factor", "is_wrong"), [(-1, True), (2, True), (0, True), (1.1, False)])
+def test_a_wrong_external_gradient_is_refused(vectorized, factor, is_wrong):
+    log_density = jaxmc.external(
+        lambda p: 2 * np.log(p["s"]) - p["s"],
+        vectorized=vectorized,
+        gradient=lambda p: {"s": factor * (2 / p["s"] - 1)},
+    )
+    slopes, places = jax.vmap(jax.grad(log_density)), {"s": jnp.linspace(0.1, 5, 16)}
+    if is_wrong:
+        with pytest.raises(Exception, match="finite differences"):
+            jax.block_until_ready(slopes(places))
+    else:
+        np.testing.assert_allclose(slopes(places)["s"], factor * (2 / places["s"] - 1), rtol=1e-4)
 
 
 @pytest.mark.slow

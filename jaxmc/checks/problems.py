@@ -220,13 +220,14 @@ class Verdict:
             rate = stuck.get(block, np.zeros(1))
             was_stuck = (rate > 0) & (rate.mean() > _MOST_STUCK) & (usual > _HEALTHY_ACCEPTANCE)
             sticky = np.flatnonzero((acceptance < least) | was_stuck)
+            kernel = "jaxmc.hmc(target_acceptance=0.99)" if block in stuck else "jaxmc.hmc()"
             if usual * num_steps > 200 and sticky.size:
                 yield Problem(
                     "sticky_chains",
                     f"Chains {listed(sticky)} were rejected far more often or longer than the "
                     f"rest{block}, so part of the posterior is too narrow for the steps and "
                     f"is sampled badly.{self._sharpest(-acceptance)} Write any hierarchical "
-                    "parts that were not repaired non-centred, or use jaxmc.hmc().",
+                    f"parts that were not repaired non-centred, or use {kernel}.",
                 )
 
     @property

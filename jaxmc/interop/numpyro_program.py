@@ -95,6 +95,8 @@ class BoundModel(Source):
         return natural(draw, data), pointwise
 
     def labels(self, data: PyTree) -> Annotations:
+        from numpyro.distributions import Unit
+
         sites = self.propose(0, data)
         observed = {name: np.asarray(x["value"]) for name, x in _observed(sites).items()}
         masks = {
@@ -103,7 +105,9 @@ class BoundModel(Source):
             if not (mask := reduce(np.logical_and, _masks(sites[name]), np.True_)).all()
         }
         dims = {x: found for x, site in sites.items() if x not in masks and (found := _dims(site))}
-        return Annotations(observed | {x: observed[x][masks[x]] for x in masks}, {}, dims, masks)
+        factors = [name for name, x in sites.items() if isinstance(_layers(x)[-1], Unit)]
+        unmasked = observed | {x: observed[x][masks[x]] for x in masks}
+        return Annotations(unmasked, {}, dims, masks, factors)
 
     def predict(self, key: Array, draws: PyTree, over: MapDraws, data: PyTree, new: Inputs) -> Any:
         first = {name: jnp.asarray(leaf[0, 0]) for name, leaf in draws.items()}
@@ -116,7 +120,7 @@ class BoundModel(Source):
 
         def again(key: Array, draw: Position) -> Position:
             latents = {name: draw[name] for name in kept}
-            return program._simulated(key, latents, data, sites, _observed(sites))
+            return program._simulated(key, latents, data, sites, _observed(sites), is_fitted=True)
 
         return over(again, key)
 
@@ -161,13 +165,18 @@ class BoundModel(Source):
         data: PyTree,
         fitted: dict[str, Site],
         names: Collection[str],
+        is_fitted: bool = False,
     ) -> Position:
-        """The values of some sites, with a new draw in place of each observation."""
+        """The values of some sites, with a new draw in place of each observation.
+
+        Once the model `is_fitted`, what depends on an observation, such as a covariate with gaps,
+        sees the value that was passed.
+        """
         observed = _observed(fitted)
         first, *rest = jax.random.split(key, len(observed) + 1)
         keys = dict(zip(observed, rest, strict=True))
         # One key cannot serve every pass of a scan, so its sites are drawn once it has ended.
-        scanned = {name for name, site in observed.items() if site.get("_control_flow_done")}
+        held = {name for name, x in observed.items() if is_fitted or x.get("_control_flow_done")}
 
         def redrawn(site: Site) -> Array:
             fn, shape = site["fn"], np.shape(site["value"])
@@ -175,11 +184,11 @@ class BoundModel(Source):
             return fn.expand(batch).sample(keys[site["name"]])
 
         def choose(site: Site) -> Any:
-            is_due = site["name"] in observed.keys() - scanned and site.get("is_observed")
+            is_due = site["name"] in observed.keys() - held and site.get("is_observed")
             return redrawn(site) if is_due else given.get(site["name"])
 
         sites = self.run(choose, data, first)
-        late = {x: redrawn(sites[x]) for x in scanned if sites[x]["is_observed"]}
+        late = {x: redrawn(sites[x]) for x in held if x in sites and sites[x]["is_observed"]}
         # With no `obs_mask`, NumPyro no longer splits a site in two.
         names = [name if name in sites else name.removesuffix("_observed") for name in names]
         return {name: late.get(name, sites[name]["value"]) for name in names}
@@ -238,13 +247,18 @@ def _refusing_subsamples(model: Callable[..., Any]) -> Callable[..., Any]:
     return handlers.block(model, hide_fn=look)
 
 
-def _masks(site: Site) -> Iterator[Any]:
+def _layers(site: Site) -> list[Any]:
+    """A site's distribution, and each that it masks or expands."""
     from numpyro.distributions import ExpandedDistribution, MaskedDistribution
 
-    fn = site["fn"]
-    while isinstance(fn, MaskedDistribution | ExpandedDistribution):
-        yield getattr(fn, "_mask", True)
-        fn = fn.base_dist
+    layers = [site.get("fn")]
+    while isinstance(outer := layers[-1], MaskedDistribution | ExpandedDistribution):
+        layers.append(outer.base_dist)
+    return layers
+
+
+def _masks(site: Site) -> Iterator[Any]:
+    return (getattr(fn, "_mask", True) for fn in _layers(site)[:-1])
 
 
 def _is_unused(name: str, sites: dict[str, Site]) -> Array:

@@ -12,11 +12,15 @@ import numpy as np
 from jax import Array
 
 from jaxmc.core.pytrees import PyTree
+from jaxmc.core.variables import require_known
 from jaxmc.model import constraints
 from jaxmc.model.constraints import Constraint
 from jaxmc.model.source import Annotations, Inputs, MapDraws, Source, outdated
 
 Position = dict[str, Any]
+
+# The operations by which PyMC gathers conditions into one.
+_CONJUNCTIONS = ("AND", "MakeVector", "DimShuffle", "ScalarFromTensor", "TensorFromScalar")
 
 
 def from_pymc(model: Any) -> dict[str, Any]:
@@ -105,6 +109,42 @@ def _shape(value: Any) -> np.ndarray:
     return value.shape.eval(mode="FAST_COMPILE")
 
 
+def _walls(terms: Sequence[Any]) -> list[Any]:
+    """Terms that are -inf where a parameter is invalid. PyMC's JAX code leaves those checks out.
+
+    They stand beside the others, element by element, so that rows and sites stay apart.
+    """
+    from pymc.logprob.utils import CheckParameterValue
+    from pytensor.graph import ancestors
+    from pytensor.tensor import switch
+
+    ops = ((x.owner.op, x.owner.inputs) for x in ancestors(terms) if x.owner)
+    checked = (x[1:] for op, x in ops if isinstance(op, CheckParameterValue))
+    found = (part for conditions in checked for each in conditions for part in _bounds(each))
+    return [switch(bound, 0.0, -np.inf) for bound in dict.fromkeys(found)]
+
+
+def _bounds(condition: Any) -> Iterator[Any]:
+    """The elementwise parts of a condition, less any that ask for a sum to be close to a number.
+
+    Those enclose no region, and their tolerances are too fine for float32.
+    """
+
+    def name(value: Any) -> str:
+        op = value.owner and value.owner.op
+        return type(getattr(op, "scalar_op", op)).__name__
+
+    def is_closeness(value: Any) -> bool:
+        inputs = value.owner.inputs if value.owner and value.dtype == "bool" else []
+        return (name(value) == "LE" and name(inputs[0]) == "Abs") or any(map(is_closeness, inputs))
+
+    if name(condition) in _CONJUNCTIONS:
+        for part in condition.owner.inputs:
+            yield from _bounds(part)
+    elif not is_closeness(condition):
+        yield condition
+
+
 def _jaxified(inputs: Sequence[Any], outputs: Sequence[Any]) -> Callable[[Position], list[Array]]:
     was_double = jax.enable_x64.get_global()
     try:
@@ -138,7 +178,8 @@ class PymcProgram(Source):
     def __init__(self, model: Any, mapped: Mapping[Any, Any]) -> None:
         self.model, self.kept = model, [*model.free_RVs, *model.deterministics]
         inputs, terms, replaced = self._graph(mapped)
-        self._density = _jaxified(inputs, [sum(term.sum() for term in terms)])
+        walls = _walls(terms) if model.check_bounds else []
+        self._density = _jaxified(inputs, [sum(term.sum() for term in (*terms, *walls))])
         self._values = (
             _jaxified(inputs, replaced(self.kept)) if mapped or model.deterministics else None
         )
@@ -192,9 +233,13 @@ class PymcProgram(Source):
             raise ValueError(
                 f"The model has no pm.Data called {unknown.pop()!r}. It has {self._names}."
             )
+        require_known(coords or (), self.model.coords, "coords")
         before = self._state()
         try:
             self._restore(*self._as_read)
+            # `set_data` would pass over a dimension that none of the changed data has.
+            for name, labels in (coords or {}).items():
+                self.model.set_dim(name, len(labels), labels)
             pymc.set_data(changed, self.model, coords=coords)
             yield pymc
         finally:
@@ -221,7 +266,7 @@ class PymcProgram(Source):
             name: [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(axes)]
             for name, axes in model.named_vars_to_dims.items()
         }
-        return Annotations(observed, coords, dims)
+        return Annotations(observed, coords, dims, factors=[x.name for x in model.potentials])
 
     def predict(self, key: Array, draws: PyTree, over: MapDraws, data: PyTree, new: Inputs) -> Any:
         if new.args:

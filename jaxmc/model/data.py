@@ -1,6 +1,7 @@
 """Turn data and starts, as people type them, into trees of arrays."""
 
 import dataclasses
+import itertools
 import numbers
 import sys
 from typing import Any, NoReturn
@@ -208,6 +209,7 @@ def clean_data(data: PyTree) -> PyTree:
         return leaf.astype(np.int32) if is_narrow else leaf
 
     _require_aligned(data)
+    _require_same_axes(data)
     return jax.tree.map(clean, as_arrays(data, "data", Columns))
 
 
@@ -232,6 +234,30 @@ def _require_aligned(data: PyTree) -> None:
                     f"{other} and {name} have the same labels in different orders, but the model "
                     "pairs their rows by position. Put them in one order, as with "
                     "b.reindex_like(a), or pass .to_numpy() if they are unrelated."
+                )
+
+
+def _require_same_axes(data: PyTree) -> None:
+    """Refuse axes that xarray would pair by name, where arrays would quietly pair others."""
+    arrays: dict[str, Any] = {}
+    for path, leaf in jax.tree.leaves_with_path(data, is_leaf=is_number_list):
+        name = f"data{jax.tree_util.keystr(path)}"
+        if _is_instance(leaf, "xarray", "Dataset"):
+            arrays |= {f"{name}[{key!r}]": array for key, array in leaf.data_vars.items()}
+        elif _is_instance(leaf, "xarray", "DataArray"):
+            arrays[name] = leaf
+    for (name, part), (other, whole) in itertools.permutations(arrays.items(), 2):
+        paired = whole.dims[whole.ndim - part.ndim :]
+        fits = set(part.dims) <= set(whole.dims) and whole.shape[-part.ndim :] == part.shape
+        for own, taken in zip(part.dims, paired, strict=True) if fits else ():
+            # A matrix between pairs of one set of labels, such as of distances, has no wrong way.
+            labels = whole.indexes.get(own), whole.indexes.get(taken)
+            is_alike = labels[0] is not None and labels[0].equals(labels[1])
+            if own != taken and whole.sizes[own] > 1 and not is_alike:
+                raise ValueError(
+                    f"{name} has the dimensions {part.dims} and {other} has {whole.dims}, but the "
+                    f"model pairs axes by position, so {own!r} would meet {taken!r}. Transpose or "
+                    "broadcast them alike, or pass their .values if the model allows for that."
                 )
 
 

@@ -1,8 +1,10 @@
 """Log densities that are not written in JAX."""
 
+import itertools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,6 +15,10 @@ from jax.flatten_util import ravel_pytree
 
 from jaxmc.core.jaxprs import refusing_derivative
 from jaxmc.core.pytrees import Opaque, PyTree, default_float, take
+
+# A gradient may be approximate. One that is off by a factor of two at most positions is not.
+_CHECKED_POSITIONS, _MOST_ERROR = 8, 0.25
+_STEPS = (1e-5, 1e-4)
 
 _refuse_data = refusing_derivative(
     "An external density has no derivative with respect to its data."
@@ -32,11 +38,14 @@ def external(
         vectorized: `fn` takes many positions, each leaf led by one axis over them, and returns a
             vector. That is far faster. The data never has that axis.
         gradient: Called as `fn` is, it returns the gradient shaped like the position, so that HMC
-            can be used. Without it, choose a gradient-free kernel.
+            can be used. It is checked against finite differences at first. Without it, choose a
+            gradient-free kernel.
     """
     for given in (fn, gradient or fn):
         if not callable(given):
             raise TypeError(f"external takes a function of the position, but got {given!r}.")
+
+    checked = gradient and _Checked(fn, gradient, vectorized)
 
     def on_host(fn: Callable[..., Any], size: int, position: PyTree, data: PyTree) -> Array:
         variables, position_structure = jax.tree.flatten(position)
@@ -56,7 +65,7 @@ def external(
         return lax.bitcast_convert_type(_joined(value), call.dtype)
 
     def log_density(position: PyTree, *data: PyTree) -> Array:
-        if gradient is None:
+        if checked is None:
             return on_host(fn, 1, position, data)[0]
         flat, unravel = ravel_pytree(position)
         leaves, structure = jax.tree.flatten(data)
@@ -73,12 +82,62 @@ def external(
 
         @value.defjvp
         def change(primals: Any, tangents: Any) -> tuple[Array, Array]:
-            slope = on_host(gradient, flat.size, unravel(primals[0]), whole(primals[1]))
+            slope = on_host(checked, flat.size, unravel(primals[0]), whole(primals[1]))
             return value(*primals), (slope * tangents[0]).sum()
 
         return value(flat, _refuse_data([x for x in leaves if isinstance(x, Array)]))
 
     return log_density
+
+
+@dataclass(frozen=True)
+class _Checked:
+    """The gradient, compared with the density at its first calls. A wrong one would leave HMC
+    right, but shrink its steps until the run took hours."""
+
+    fn: Callable[..., Any]
+    gradient: Callable[..., Any]
+    vectorized: bool
+    #: For each position so far that could tell, the slope that is claimed and the one found.
+    slopes: list[tuple[float, float]] = field(default_factory=list, compare=False)
+    calls: Iterator[int] = field(default_factory=itertools.count, compare=False)
+
+    def __call__(self, position: PyTree, *data: PyTree) -> PyTree:
+        gradient = self.gradient(position, *data)
+        if len(self.slopes) < _CHECKED_POSITIONS and next(self.calls) < 4 * _CHECKED_POSITIONS:
+            with np.errstate(all="ignore"):
+                self.slopes.extend(self._slopes(position, gradient, data))
+        wrong = [(a, b) for a, b in self.slopes if abs(a - b) > _MOST_ERROR * (abs(a) + abs(b))]
+        if len(wrong) > max(len(self.slopes), _CHECKED_POSITIONS) / 2:
+            raise ValueError(
+                "gradient= is not the gradient of the log density: along one direction it gives "
+                "the slope {:.3g}, where finite differences give {:.3g}. Check its sign, and that "
+                "it has every term.".format(*wrong[0])
+            )
+        return gradient
+
+    def _slopes(self, position: PyTree, gradient: PyTree, data: Any) -> list[tuple[float, float]]:
+        count = len(jax.tree.leaves(position)[0]) if self.vectorized else 1
+        normal = np.random.default_rng(len(self.slopes)).normal
+        # In proportion to each number, so that no step crosses zero.
+        direction = jax.tree.map(lambda x: x * normal(size=np.shape(x)), position)
+
+        def difference(step: float) -> np.ndarray:
+            ends = (jax.tree.map(partial(_moved, s), position, direction) for s in (step, -step))
+            higher, lower = (np.ravel(self.fn(end, *data)) for end in ends)
+            return (higher - lower) / (2 * step)
+
+        along = _side_by_side(direction, count)
+        if sum(map(np.size, jax.tree.leaves(gradient))) != along.size:
+            return []  # The caller says so.
+        claimed, (fine, coarse) = _side_by_side(gradient, count) * along, map(difference, _STEPS)
+        # Noise, as from a solver's tolerance, makes the two differ.
+        is_sure = abs(fine - coarse) < 0.02 * abs(fine)
+        return list(zip(claimed.sum(1)[is_sure], fine[is_sure], strict=True))[:_CHECKED_POSITIONS]
+
+
+def _moved(step: float, value: Any, direction: Any) -> Any:
+    return value + step * direction
 
 
 @dataclass(frozen=True)
@@ -117,7 +176,7 @@ class _HostCall:
         values = np.vstack(
             [_side_by_side(each, count) for each in found]
             if self.width > 1
-            else [np.reshape(found, (size, 1))]
+            else [np.reshape(jax.tree.leaves(found), (size, 1))]
         )
         words = np.ascontiguousarray(values, self.dtype).view(np.uint32)
         return words.reshape(*batch, self.width, -1).swapaxes(-1, -2)

@@ -1,6 +1,6 @@
 """A log density that came from a modelling language, which knows more than its value."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax import Array
@@ -17,12 +17,14 @@ class Annotations(NamedTuple):
     """The observations by name, the labels along each dimension, and each variable's dimensions.
 
     `masks` says which entries of a site were observed, if not all. `observed` has only those.
+    `factors` names the terms that belong to no variable, and so may be of prior or likelihood.
     """
 
     observed: dict[str, Any]
     coords: dict[str, Any]
     dims: dict[str, list[str]]
     masks: Mapping[str, Any] = {}
+    factors: Sequence[str] = ()
 
 
 class Inputs(NamedTuple):

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -120,9 +121,14 @@ def _can_scout(kernel: Kernel, spec: Spec, target: Target, position: PyTree) -> 
 
 @contextlib.contextmanager
 def _blaming(data: PyTree) -> Iterator[None]:
-    """Name the entries of the data that may be behind one of JAX's errors about types."""
+    """Name what may be behind an error from inside another library."""
     try:
         yield
+    except AssertionError as error:
+        # Outside NumPyro's handlers, its `sample` asserts that it has a key.
+        if "numpyro" in traceback.extract_tb(error.__traceback__)[-1].filename:
+            error.add_note("For a NumPyro model, pass **jaxmc.from_numpyro(model, *arguments).")
+        raise
     except (TypeError, ValueError) as error:
         # JAX refuses some uses of a text column itself, and then names only its class or protocol.
         columns = text_columns(data)

@@ -1,6 +1,7 @@
 """What a result says about the observations: predictions, and the groups that ArviZ reads."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,13 +12,19 @@ import numpy as np
 
 from jaxmc.core.arguments import optional_count
 from jaxmc.core.pytrees import PyTree
-from jaxmc.core.variables import require_known, variables
+from jaxmc.core.variables import quoted, require_known, variables
 from jaxmc.model.data import as_arrays, fix_integers, unfix
 from jaxmc.model.source import Annotations, Inputs, Source
 from jaxmc.model.starts import Start
 from jaxmc.model.target import Target
 from jaxmc.storage.arviz_export import to_arviz
 from jaxmc.storage.mapping import map_over
+
+_LEFT_OUT = (
+    "The log likelihood leaves out {}, since a factor or a Potential may be part of the prior. If "
+    "it holds observations, such as censored ones, LOO will be wrong: write them as an observed "
+    "site, or give log_likelihood= a function of the position."
+)
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,8 @@ class Posterior:
                 {**stats, "lp": joint},
                 _require_observed(pointwise, "log_likelihood"),
             )
+            if labels.factors:
+                warnings.warn(_LEFT_OUT.format(quoted(labels.factors)), stacklevel=3)
             pointwise |= {
                 x: np.asarray(pointwise[x])[:, :, mask] for x, mask in labels.masks.items()
             }
