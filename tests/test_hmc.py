@@ -185,8 +185,9 @@ def test_only_a_few_chains_left_where_it_is_low_and_steep_are_restarted(
     states = jaxmc.Point(place, height, np.zeros(128), place, -white / widths)
     settings = Settings(128, 1, 100, 1, 1, True, "float32", False)
     before = warmup.first_state(settings, states)
-    after, _ = warmup.end_stage(np.int32(4), settings, before, states, True)
+    after, _ = warmup.end_stage(np.int32(4), settings, before, states, True, True)
     np.testing.assert_array_equal(after.restarts, is_apart & is_restarted)
+    assert not warmup.end_stage(np.int32(4), settings, before, states, True)[0].restarts.any()
 
 
 def test_chains_that_have_become_nan_are_restarted_and_never_copied():

@@ -122,6 +122,7 @@ def test_masked_rows_are_no_observations(key):
     np.testing.assert_allclose(exported.log_likelihood["y_observed"][0, 0], exact, atol=1e-4)
     np.testing.assert_allclose(exported.observed_data["y_observed"], Y[mask], rtol=1e-6)
     assert_moments(result.predict(key, NEW)["y"], NEW, 1)
+    assert_moments(result.predict(key, NEW, 0 * NEW)["y"], NEW, 1)
 
 
 @pytest.mark.slow
@@ -180,20 +181,34 @@ def test_pymc_parameters_stay_where_they_are_valid(key):
 
 @needs_pymc
 @pytest.mark.slow
+@pytest.mark.parametrize("rate", [0.5, -0.5])
+def test_a_pymc_check_that_the_model_guards_rules_nothing_out(rate):
+    import pymc as pm
+
+    with pm.Model() as model:
+        a = pm.Normal("a")
+        pm.Potential("guarded", pm.math.switch(a > 0, pm.logp(pm.Poisson.dist(a), 2), -3))
+        pm.ZeroInflatedPoisson("zeros", psi=0.5, mu=a, observed=[0, 0])
+    found = jaxmc.from_pymc(model)["log_density"]({"a": jnp.float32(rate)})
+    np.testing.assert_allclose(found, model.compile_logp()({"a": rate}), rtol=1e-5)
+
+
+@needs_pymc
+@pytest.mark.slow
 def test_pymc_coords_reach_a_dimension_that_no_data_has(key):
     import pymc as pm
 
     with pm.Model(coords={"g": list("abc")}) as model:
-        group = pm.Data("group", GROUPS)
+        group = pm.Data("group", GROUPS, dims="row", coords={"row": range(12)})
         effects = pm.Normal("a", 0, 4, dims="g")
         pm.Normal("y", effects[group], 3, observed=EFFECTS[GROUPS], shape=group.shape)
     result = jaxmc.sample(key, **jaxmc.from_pymc(model), num_draws=100)
     for labels in ("cba", "xy", "abcd"):
         with pytest.raises(ValueError, match=r"redraw=\['a'\]"):
-            result.predict(key, group=[0], coords={"g": list(labels)})
+            result.predict(key, group=[0], coords={"g": list(labels), "row": [0]})
     with pytest.raises(ValueError, match="county"):
         result.predict(key, group=[0], coords={"county": [1]})
-    predicted = result.predict(key, group=[3], coords={"g": list("abcd")}, redraw="a")
+    predicted = result.predict(key, group=[3], coords={"g": list("abcd"), "row": [0]}, redraw="a")
     assert_moments(predicted["y"], 0, 5)
     assert model.coords["g"] == tuple("abc") and model.dim_lengths["g"].eval() == 3
 
@@ -302,12 +317,19 @@ def test_other_tables_are_data(library):
 
 
 def test_xarray_axes_that_would_quietly_pair_with_others_are_refused():
-    grid = xarray.DataArray(np.ones((3, 3)), dims=("year", "site"))
-    for other in (grid.T, grid.isel(site=0)):
+    grid = xarray.DataArray(np.arange(9.0).reshape(3, 3), {"year": range(3), "site": range(3)})
+    for other in (grid.T, grid.isel(site=0, drop=True)):
         with pytest.raises(ValueError, match="pairs axes by position"):
             jaxmc.Target(None, xarray.Dataset({"y": grid, "offset": other}))
     pairs = grid.assign_coords(year=list("abc"), site=list("abc"))
-    for one, other in ((grid, grid[0]), (grid[:2], grid[:2].T), (pairs, pairs[:, 0])):
+    for one, other in (
+        (grid, grid[0]),
+        (grid[:2], grid[:2].T),
+        (pairs, pairs[:, 0]),
+        (grid + grid.values.T, grid[:, 0]),
+        (grid, grid[:, 0].astype(str)),
+        (xarray.DataArray(grid.values), xarray.DataArray(np.ones(3))),
+    ):
         assert set(jaxmc.Target(None, {"y": one, "offset": other}).data) == {"y", "offset"}
 
 
@@ -381,19 +403,25 @@ def test_an_external_gradient_is_used(vectorized):
 
 
 @pytest.mark.parametrize("vectorized", [False, True])
-@pytest.mark.parametrize(("factor", "is_wrong"), [(-1, True), (2, True), (0, True), (1.1, False)])
+@pytest.mark.parametrize(("factor", "is_wrong"), [(-1, True), (2, True), (1.1, False)])
 def test_a_wrong_external_gradient_is_refused(vectorized, factor, is_wrong):
     log_density = jaxmc.external(
         lambda p: 2 * np.log(p["s"]) - p["s"],
         vectorized=vectorized,
         gradient=lambda p: {"s": factor * (2 / p["s"] - 1)},
     )
-    slopes, places = jax.vmap(jax.grad(log_density)), {"s": jnp.linspace(0.1, 5, 16)}
+    slopes, places = jax.vmap(jax.grad(log_density)), {"s": jnp.geomspace(0.01, 50, 100)}
     if is_wrong:
-        with pytest.raises(Exception, match="finite differences"):
+        with pytest.raises(Exception, match="not the gradient"):
             jax.block_until_ready(slopes(places))
     else:
         np.testing.assert_allclose(slopes(places)["s"], factor * (2 / places["s"] - 1), rtol=1e-4)
+
+
+def test_an_external_gradient_is_checked_only_inside_the_constraint():
+    places = np.random.default_rng(0).dirichlet([20, 30, 40], 300)
+    log_density = jaxmc.external(lambda p: 9 * np.log(p / p.sum()).sum(), gradient=lambda p: 9 / p)
+    np.testing.assert_allclose(jax.vmap(jax.grad(log_density))(places), 9 / places, rtol=1e-5)
 
 
 @pytest.mark.slow

@@ -58,6 +58,7 @@ def end_stage(
     warmup: WarmupState,
     states: ChainState,
     restarts_strays: bool,
+    restarts_stragglers: bool = False,
 ) -> tuple[WarmupState, AnyArray]:
     xp = namespace((stage, warmup, states))
     is_last = stage == NUM_STAGES - 1
@@ -76,7 +77,11 @@ def end_stage(
             is_stray, is_doubtful = _strays(judged, dimension, margin, change)
             is_settled = is_settled & ~is_stray.any()
             is_stray = is_stray & (stage < NUM_STAGES - 2)
-            if (point := _whole_point(judged)) and point.gradient is not None:
+            if (
+                restarts_stragglers
+                and (point := _whole_point(judged))
+                and point.gradient is not None
+            ):
                 is_due = (stage >= NUM_STAGES - 3) & ~is_last
                 lagging = partial(_stragglers, point, judged.log_density + point.log_jacobian)
                 is_stray = is_stray | cond(is_due, lagging, lambda: xp.zeros_like(is_stray))
@@ -124,7 +129,8 @@ def _whole_point(states: ChainState) -> Point | None:
 def _stragglers(point: Point, log_density: AnyArray) -> AnyArray:
     """The few chains that are left far out, where it is both lower and steeper than for the rest.
 
-    Such a place holds no mass, but the steps that suit the rest would never carry a chain home.
+    Steps that suit the rest would never carry them home. A broad mode with one thin, oblique
+    direction looks the same, so this is only for runs that have no reason to expect one.
     """
     xp = namespace(point)
     assert point.gradient is not None

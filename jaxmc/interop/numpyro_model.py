@@ -19,13 +19,12 @@ from jaxmc.core.pytrees import PyTree, is_traced
 from jaxmc.interop.numpyro_program import BoundModel, Position, is_latent, origin_of, to_support
 from jaxmc.interop.numpyro_supports import constraint_for, integers_for, is_sphere
 from jaxmc.model import constraints
+from jaxmc.model.containers import is_labelled, is_number_list
 from jaxmc.model.data import (
     Fixed,
     as_arrays,
     cast,
     clean_data,
-    is_labelled,
-    is_number_list,
     unfix,
     unwrap,
 )

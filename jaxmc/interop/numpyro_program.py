@@ -174,9 +174,11 @@ class BoundModel(Source):
         """
         observed = _observed(fitted)
         first, *rest = jax.random.split(key, len(observed) + 1)
+        # With no `obs_mask`, NumPyro no longer splits a site in two.
         keys = dict(zip(observed, rest, strict=True))
+        keys = {name.removesuffix("_observed"): key for name, key in keys.items()} | keys
         # One key cannot serve every pass of a scan, so its sites are drawn once it has ended.
-        held = {name for name, x in observed.items() if is_fitted or x.get("_control_flow_done")}
+        held = {x for x in keys if is_fitted or observed.get(x, {}).get("_control_flow_done")}
 
         def redrawn(site: Site) -> Array:
             fn, shape = site["fn"], np.shape(site["value"])
@@ -188,8 +190,7 @@ class BoundModel(Source):
             return redrawn(site) if is_due else given.get(site["name"])
 
         sites = self.run(choose, data, first)
-        late = {x: redrawn(sites[x]) for x in held if x in sites and sites[x]["is_observed"]}
-        # With no `obs_mask`, NumPyro no longer splits a site in two.
+        late = {x: redrawn(sites[x]) for x in held if sites.get(x, {}).get("is_observed")}
         names = [name if name in sites else name.removesuffix("_observed") for name in names]
         return {name: late.get(name, sites[name]["value"]) for name in names}
 

@@ -1,9 +1,7 @@
 """Turn data and starts, as people type them, into trees of arrays."""
 
 import dataclasses
-import itertools
 import numbers
-import sys
 from typing import Any, NoReturn
 
 import jax
@@ -11,6 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.pytrees import Opaque, PyTree, leaf_names
+from jaxmc.model.containers import (
+    is_instance,
+    is_number_list,
+    is_table,
+    require_aligned,
+    require_same_axes,
+)
 
 
 @jax.tree_util.register_static
@@ -83,37 +88,13 @@ class Columns(dict[Any, Any]):
         return cls(zip(names, columns, strict=True))
 
 
-def is_number_list(value: Any) -> bool:
-    def is_entry(entry: Any) -> bool:
-        is_scalar = isinstance(entry, numbers.Number | np.bool_ | str) or entry is None
-        return is_scalar or getattr(entry, "shape", None) == () or is_number_list(entry)
-
-    return isinstance(value, list | range) and len(value) > 0 and all(map(is_entry, value))
-
-
-def _is_instance(value: Any, package: str, *kinds: str) -> bool:
-    """`isinstance`, without importing an optional package."""
-    return any(isinstance(value, getattr(sys.modules.get(package), kind, ())) for kind in kinds)
-
-
-def _is_table(value: Any) -> bool:
-    kinds = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("xarray", "Dataset"))
-    return any(_is_instance(value, *kind) for kind in kinds)
-
-
-def is_labelled(value: Any) -> bool:
-    """Whether it is a table or a column, with methods that an array lacks."""
-    kinds = (("pandas", "Series"), ("polars", "Series"), ("xarray", "DataArray"))
-    return _is_table(value) or any(_is_instance(value, *kind) for kind in kinds)
-
-
 def as_arrays(tree: PyTree, label: str, table: type = dict) -> PyTree:
     """Lists and Series become arrays and a DataFrame a `table` of its columns. Scalars stay."""
 
     def convert(path: tuple[Any, ...], value: Any) -> Any:
         name = jax.tree_util.keystr(path, simple=True, separator=".") or label
-        if _is_table(value):
-            columns = value.variables if _is_instance(value, "xarray", "Dataset") else value.columns
+        if is_table(value):
+            columns = value.variables if is_instance(value, "xarray", "Dataset") else value.columns
             return table({column: _as_array(value[column], str(column)) for column in columns})
         if isinstance(value, np.ndarray) and value.dtype.names:
             return {column: _as_array(value[column], column) for column in value.dtype.names}
@@ -128,7 +109,7 @@ def as_arrays(tree: PyTree, label: str, table: type = dict) -> PyTree:
 
 
 def _as_array(value: Any, name: str) -> Any:
-    if _is_instance(value, "pandas", "Series") and value.hasnans:
+    if is_instance(value, "pandas", "Series") and value.hasnans:
         value = value.astype(object).where(value.notna(), None)
     if np.ma.is_masked(value):
         value = value.astype(float).filled(np.nan)
@@ -169,7 +150,7 @@ def fix_settings(tree: PyTree) -> PyTree:
             return Fixed(node) if is_held else node
         types = (
             {f".{x.name}": x.type for x in dataclasses.fields(node)}
-            if _is_instance(node, "equinox", "Module")
+            if is_instance(node, "equinox", "Module")
             else {}
         )
 
@@ -180,7 +161,7 @@ def fix_settings(tree: PyTree) -> PyTree:
         return jax.tree.map_with_path(child, node, is_leaf=lambda each: each is not node)
 
     has_module = any(
-        _is_instance(x, "equinox", "Module")
+        is_instance(x, "equinox", "Module")
         for x in jax.tree.leaves(tree, is_leaf=dataclasses.is_dataclass)
     )
     return fix(tree, None) if has_module else tree
@@ -208,57 +189,9 @@ def clean_data(data: PyTree) -> PyTree:
         is_narrow = getattr(leaf, "dtype", None) in (np.int8, np.int16, np.uint8, np.uint16)
         return leaf.astype(np.int32) if is_narrow else leaf
 
-    _require_aligned(data)
-    _require_same_axes(data)
+    require_aligned(data)
+    require_same_axes(data)
     return jax.tree.map(clean, as_arrays(data, "data", Columns))
-
-
-def _require_aligned(data: PyTree) -> None:
-    """Refuse rows that pandas or xarray would pair by label, but arrays pair differently.
-
-    Reordering them would be a guess: an array beside them may follow either order.
-    """
-    first: dict[tuple[int, int], tuple[str, np.ndarray]] = {}
-    for path, leaf in jax.tree.leaves_with_path(data, is_leaf=is_number_list):
-        name = f"data{jax.tree_util.keystr(path)}"
-        if _is_instance(leaf, "xarray", "DataArray", "Dataset"):
-            indexes = list(leaf.indexes.values())
-        else:
-            indexes = [leaf.index] if _is_instance(leaf, "pandas", "Series", "DataFrame") else []
-        for index in indexes:
-            # The sum of the labels' hashes does not depend on their order.
-            labels = sys.modules["pandas"].util.hash_pandas_object(index).to_numpy()
-            other, order = first.setdefault((len(labels), int(labels.sum())), (name, labels))
-            if other != name and not np.array_equal(order, labels):
-                raise ValueError(
-                    f"{other} and {name} have the same labels in different orders, but the model "
-                    "pairs their rows by position. Put them in one order, as with "
-                    "b.reindex_like(a), or pass .to_numpy() if they are unrelated."
-                )
-
-
-def _require_same_axes(data: PyTree) -> None:
-    """Refuse axes that xarray would pair by name, where arrays would quietly pair others."""
-    arrays: dict[str, Any] = {}
-    for path, leaf in jax.tree.leaves_with_path(data, is_leaf=is_number_list):
-        name = f"data{jax.tree_util.keystr(path)}"
-        if _is_instance(leaf, "xarray", "Dataset"):
-            arrays |= {f"{name}[{key!r}]": array for key, array in leaf.data_vars.items()}
-        elif _is_instance(leaf, "xarray", "DataArray"):
-            arrays[name] = leaf
-    for (name, part), (other, whole) in itertools.permutations(arrays.items(), 2):
-        paired = whole.dims[whole.ndim - part.ndim :]
-        fits = set(part.dims) <= set(whole.dims) and whole.shape[-part.ndim :] == part.shape
-        for own, taken in zip(part.dims, paired, strict=True) if fits else ():
-            # A matrix between pairs of one set of labels, such as of distances, has no wrong way.
-            labels = whole.indexes.get(own), whole.indexes.get(taken)
-            is_alike = labels[0] is not None and labels[0].equals(labels[1])
-            if own != taken and whole.sizes[own] > 1 and not is_alike:
-                raise ValueError(
-                    f"{name} has the dimensions {part.dims} and {other} has {whole.dims}, but the "
-                    f"model pairs axes by position, so {own!r} would meet {taken!r}. Transpose or "
-                    "broadcast them alike, or pass their .values if the model allows for that."
-                )
 
 
 def fix_integers(data: PyTree) -> PyTree:

@@ -1,10 +1,9 @@
 """Log densities that are not written in JAX."""
 
-import itertools
+import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import jax
@@ -17,8 +16,9 @@ from jaxmc.core.jaxprs import refusing_derivative
 from jaxmc.core.pytrees import Opaque, PyTree, default_float, take
 
 # A gradient may be approximate. One that is off by a factor of two at most positions is not.
-_CHECKED_POSITIONS, _MOST_ERROR = 8, 0.25
-_STEPS = (1e-5, 1e-4)
+_PAIRS, _MOST_ERROR, _LEAST_RISE = 16, 0.25, 0.02
+# Each position is paired with the nearest of so many before it, which holds the chain's own last.
+_RECENT, _MOST_SEEN = 128, 512
 
 _refuse_data = refusing_derivative(
     "An external density has no derivative with respect to its data."
@@ -38,7 +38,7 @@ def external(
         vectorized: `fn` takes many positions, each leaf led by one axis over them, and returns a
             vector. That is far faster. The data never has that axis.
         gradient: Called as `fn` is, it returns the gradient shaped like the position, so that HMC
-            can be used. It is checked against finite differences at first. Without it, choose a
+            can be used. Its first values are checked against the density. Without it, choose a
             gradient-free kernel.
     """
     for given in (fn, gradient or fn):
@@ -92,52 +92,54 @@ def external(
 
 @dataclass(frozen=True)
 class _Checked:
-    """The gradient, compared with the density at its first calls. A wrong one would leave HMC
-    right, but shrink its steps until the run took hours."""
+    """The gradient, compared with the density between nearby positions of its first calls.
+
+    A wrong one would leave HMC right, but shrink its steps until the run took hours. No position is
+    made up, since it might break a constraint.
+    """
 
     fn: Callable[..., Any]
     gradient: Callable[..., Any]
     vectorized: bool
-    #: For each position so far that could tell, the slope that is claimed and the one found.
-    slopes: list[tuple[float, float]] = field(default_factory=list, compare=False)
-    calls: Iterator[int] = field(default_factory=itertools.count, compare=False)
+    #: Each position so far and its gradient, flat.
+    seen: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list, compare=False)
+    #: For each pair of them that can tell, the rise that the gradient claims and the one found.
+    rises: list[tuple[float, float]] = field(default_factory=list, compare=False)
 
     def __call__(self, position: PyTree, *data: PyTree) -> PyTree:
-        gradient = self.gradient(position, *data)
-        if len(self.slopes) < _CHECKED_POSITIONS and next(self.calls) < 4 * _CHECKED_POSITIONS:
-            with np.errstate(all="ignore"):
-                self.slopes.extend(self._slopes(position, gradient, data))
-        wrong = [(a, b) for a, b in self.slopes if abs(a - b) > _MOST_ERROR * (abs(a) + abs(b))]
-        if len(wrong) > max(len(self.slopes), _CHECKED_POSITIONS) / 2:
+        gradient, leaves = self.gradient(position, *data), jax.tree.leaves(position)
+        count = len(leaves[0]) if self.vectorized else 1
+        # Whatever is amiss with a shape, or with the density there, is for the run itself to meet.
+        with contextlib.suppress(ValueError, ArithmeticError), np.errstate(all="ignore"):
+            for row in range(count):
+                if len(self.rises) >= _PAIRS or len(self.seen) >= _MOST_SEEN:
+                    break
+                here, slope = (_side_by_side(x, count)[row] for x in (position, gradient))
+                self._compare(here, slope, position, data)
+        wrong = [(a, b) for a, b in self.rises if abs(a - b) > _MOST_ERROR * (abs(a) + abs(b))]
+        if len(wrong) > 3 / 4 * _PAIRS:
             raise ValueError(
-                "gradient= is not the gradient of the log density: along one direction it gives "
-                "the slope {:.3g}, where finite differences give {:.3g}. Check its sign, and that "
+                "gradient= is not the gradient of the log density: between two nearby positions it "
+                "gives a rise of {:.3g}, where the density's is {:.3g}. Check its sign, and that "
                 "it has every term.".format(*wrong[0])
             )
         return gradient
 
-    def _slopes(self, position: PyTree, gradient: PyTree, data: Any) -> list[tuple[float, float]]:
-        count = len(jax.tree.leaves(position)[0]) if self.vectorized else 1
-        normal = np.random.default_rng(len(self.slopes)).normal
-        # In proportion to each number, so that no step crosses zero.
-        direction = jax.tree.map(lambda x: x * normal(size=np.shape(x)), position)
-
-        def difference(step: float) -> np.ndarray:
-            ends = (jax.tree.map(partial(_moved, s), position, direction) for s in (step, -step))
-            higher, lower = (np.ravel(self.fn(end, *data)) for end in ends)
-            return (higher - lower) / (2 * step)
-
-        along = _side_by_side(direction, count)
-        if sum(map(np.size, jax.tree.leaves(gradient))) != along.size:
-            return []  # The caller says so.
-        claimed, (fine, coarse) = _side_by_side(gradient, count) * along, map(difference, _STEPS)
-        # Noise, as from a solver's tolerance, makes the two differ.
-        is_sure = abs(fine - coarse) < 0.02 * abs(fine)
-        return list(zip(claimed.sum(1)[is_sure], fine[is_sure], strict=True))[:_CHECKED_POSITIONS]
-
-
-def _moved(step: float, value: Any, direction: Any) -> Any:
-    return value + step * direction
+    def _compare(self, here: np.ndarray, slope: np.ndarray, like: PyTree, data: Any) -> None:
+        others = [x for x in self.seen[-_RECENT:] if x[0].shape == here.shape]
+        self.seen.append((here, slope))
+        there, other = min(others or self.seen[-1:], key=lambda x: abs(x[0] - here).sum())
+        claimed = np.array([slope, other]) @ (here - there)
+        # The density must be nearly linear between the two, and rise by more than any noise.
+        if abs(claimed.mean()) > max(_LEAST_RISE, 4 * np.ptp(claimed)):
+            leaves, structure = jax.tree.flatten(like)
+            shapes = [np.shape(x)[self.vectorized :] for x in leaves]
+            ends = np.cumsum([*map(math.prod, shapes)])[:-1]
+            parts = zip(np.hsplit(np.array([there, here]), ends), shapes, strict=True)
+            pair = jax.tree.unflatten(structure, [x.reshape(2, *shape) for x, shape in parts])
+            cases = [pair] if self.vectorized else [take(pair, 0), take(pair, 1)]
+            (rise,) = np.diff(np.ravel([self.fn(case, *data) for case in cases]))
+            self.rises.extend([(claimed.mean(), rise)] if np.isfinite(rise) else [])
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from jaxmc.checks import warmup
 from jaxmc.checks.scouts import Sightings
 from jaxmc.checks.states import gradient_checks, invalid_density
 from jaxmc.core.pytrees import AnyArray, PyTree, cond, namespace
+from jaxmc.kernels.repairs import Repairs
 from jaxmc.model.coordinates import free_leaves
 from jaxmc.run.executor import Begun, Executor
 from jaxmc.run.inspector import Inspector
@@ -57,7 +58,12 @@ def next_phase(executor: Executor, run: Run) -> Run:
     stage = (warmup.stage_ends(settings, run.warmup) <= run.warmup.step).sum() - 1
     # Chains that share nothing cannot be held back by a stray.
     restarts_strays = executor.is_tuned or settings.group_size > 1
-    progress, states = warmup.end_stage(stage, settings, run.warmup, run.states, restarts_strays)
+    # A funnel's map is fitted to most chains, and so strands any that are far out. Starts of the
+    # user's own may lie in other modes on purpose.
+    restarts_stragglers = settings.has_superchains and bool(Repairs.of(run.kernel).funnels)
+    progress, states = warmup.end_stage(
+        stage, settings, run.warmup, run.states, restarts_strays, restarts_stragglers
+    )
     return replace(run, warmup=progress, states=states)
 
 
