@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmc.core.chain_map import fused_sum, materialise
 from jaxmc.core.pytrees import PyTree, pytree
 
 # Fractions of a round of warm-up.
@@ -145,8 +144,7 @@ def tunable(kernel: Tuned, name: str) -> Any:
 
 
 def mean(values: Array) -> Array:
-    """The mean over the last axis. XLA compiles three kernels for a long sum, and two for this."""
+    """The mean over the last axis. XLA compiles three kernels for a long sum, and one for this."""
     *lead, size = values.shape
     width = math.gcd(size, _LONGEST_FUSED_SUM)
-    grouped = jnp.asarray(values, float).reshape(*lead, size // width, width)
-    return materialise(fused_sum(grouped, (len(lead),))).sum(-1) / size
+    return values.reshape(*lead, size // width, width).sum((-2, -1), dtype=float) / size

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 
 from jaxmc.core.chain_map.interpreter import Interpreter
-from jaxmc.core.chain_map.values import CHAIN_AXIS, Value, for_half, fused_sum, materialise
+from jaxmc.core.chain_map.values import CHAIN_AXIS, Value, for_half, materialise
 from jaxmc.core.jaxprs import trace
 from jaxmc.core.pytrees import PyTree, backend
 
@@ -25,7 +25,6 @@ __all__ = [
     "chains_first",
     "chains_last",
     "for_half",
-    "fused_sum",
     "map_chains",
     "materialise",
     "one_chain",

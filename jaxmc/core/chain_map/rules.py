@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jaxmc.core.chain_map.values import CHAIN_AXIS, Value, fused_sum
+from jaxmc.core.chain_map.values import CHAIN_AXIS, Value
 
 Rule = Callable[..., Any]
 
@@ -114,7 +114,8 @@ def _sum(array: Array, axes: tuple[int, ...]) -> Array:
     if array.dtype not in _FLOATS or array.size == 0 or not (is_leading or length <= _SHORT_SUM):
         return lax.reduce_sum(array, axes)
     if length <= _SHORT_SUM:
-        return fused_sum(array, axes)
+        # Written so that XLA keeps it fused, rather than call a library that is slow on few rows.
+        return lax.reduce(array, np.zeros((), array.dtype), lambda a, b: a - -b, axes)
     rows = array.reshape(length, -1)
     return _sum_rows(rows).reshape(array.shape[len(axes) :])
 

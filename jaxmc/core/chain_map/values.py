@@ -26,11 +26,6 @@ def materialise(tree: PyTree) -> PyTree:
     return lax.cond(always, lambda: tree, lambda: lax.optimization_barrier(tree))
 
 
-def fused_sum(array: Array, axes: tuple[int, ...]) -> Array:
-    """A short sum that XLA fuses as it stands, rather than merge it or hand it to a library."""
-    return lax.reduce(array, np.zeros((), array.dtype), lambda a, b: a - -b, axes)
-
-
 def for_half(parity: Array, fn: Callable[[], PyTree]) -> PyTree:
     """`fn()`, for the chains whose index has this parity. The others must discard what they get.
 
