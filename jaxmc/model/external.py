@@ -102,9 +102,11 @@ class _Checked:
     gradient: Callable[..., Any]
     vectorized: bool
     #: Each position so far and its gradient, flat.
-    seen: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list, compare=False)
+    seen: list[tuple[np.ndarray, np.ndarray]] = field(
+        default_factory=list, compare=False, repr=False
+    )
     #: For each pair of them that can tell, the rise that the gradient claims and the one found.
-    rises: list[tuple[float, float]] = field(default_factory=list, compare=False)
+    rises: list[tuple[float, float]] = field(default_factory=list, compare=False, repr=False)
 
     def __call__(self, position: PyTree, *data: PyTree) -> PyTree:
         gradient, leaves = self.gradient(position, *data), jax.tree.leaves(position)
