@@ -36,13 +36,20 @@ def is_labelled(value: Any) -> bool:
 
 
 def require_aligned(data: PyTree) -> None:
+    """Refuse data whose labels say to pair its numbers otherwise than by position."""
+    leaves = jax.tree.leaves_with_path(data, is_leaf=is_number_list)
+    labelled = {f"data{jax.tree_util.keystr(path)}": x for path, x in leaves if is_labelled(x)}
+    _require_same_rows(labelled)
+    _require_same_axes(labelled)
+
+
+def _require_same_rows(labelled: dict[str, Any]) -> None:
     """Refuse rows that pandas or xarray would pair by label, but arrays pair differently.
 
     Reordering them would be a guess: an array beside them may follow either order.
     """
     first: dict[tuple[int, int], tuple[str, np.ndarray]] = {}
-    for path, leaf in jax.tree.leaves_with_path(data, is_leaf=is_number_list):
-        name = f"data{jax.tree_util.keystr(path)}"
+    for name, leaf in labelled.items():
         if is_instance(leaf, "xarray", "DataArray", "Dataset"):
             indexes = list(leaf.indexes.values())
         else:
@@ -59,11 +66,10 @@ def require_aligned(data: PyTree) -> None:
                 )
 
 
-def require_same_axes(data: PyTree) -> None:
+def _require_same_axes(labelled: dict[str, Any]) -> None:
     """Refuse axes that xarray would pair by name, where arrays would quietly pair others."""
     arrays: dict[str, Any] = {}
-    for path, leaf in jax.tree.leaves_with_path(data, is_leaf=is_number_list):
-        name = f"data{jax.tree_util.keystr(path)}"
+    for name, leaf in labelled.items():
         if is_instance(leaf, "xarray", "Dataset"):
             arrays |= {f"{name}[{key!r}]": array for key, array in leaf.data_vars.items()}
         elif is_instance(leaf, "xarray", "DataArray"):

@@ -9,13 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.pytrees import Opaque, PyTree, leaf_names
-from jaxmc.model.containers import (
-    is_instance,
-    is_number_list,
-    is_table,
-    require_aligned,
-    require_same_axes,
-)
+from jaxmc.model.containers import is_instance, is_number_list, is_table, require_aligned
 
 
 @jax.tree_util.register_static
@@ -190,7 +184,6 @@ def clean_data(data: PyTree) -> PyTree:
         return leaf.astype(np.int32) if is_narrow else leaf
 
     require_aligned(data)
-    require_same_axes(data)
     return jax.tree.map(clean, as_arrays(data, "data", Columns))
 
 

@@ -1,6 +1,7 @@
 """Log densities that are not written in JAX."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -113,11 +114,10 @@ class _Checked:
         count = len(leaves[0]) if self.vectorized else 1
         # Whatever is amiss with a shape, or with the density there, is for the run itself to meet.
         with contextlib.suppress(ValueError, ArithmeticError), np.errstate(all="ignore"):
-            for row in range(count):
-                if len(self.rises) >= _PAIRS or len(self.seen) >= _MOST_SEEN:
-                    break
-                here, slope = (_side_by_side(x, count)[row] for x in (position, gradient))
-                self._compare(here, slope, position, data)
+            if self._wants_more:
+                rows = zip(*(_side_by_side(x, count) for x in (position, gradient)), strict=True)
+                for here, slope in itertools.takewhile(lambda _: self._wants_more, rows):
+                    self._compare(here, slope, position, data)
         wrong = [(a, b) for a, b in self.rises if abs(a - b) > _MOST_ERROR * (abs(a) + abs(b))]
         if len(wrong) > 3 / 4 * _PAIRS:
             raise ValueError(
@@ -126,6 +126,10 @@ class _Checked:
                 "it has every term.".format(*wrong[0])
             )
         return gradient
+
+    @property
+    def _wants_more(self) -> bool:
+        return len(self.rises) < _PAIRS and len(self.seen) < _MOST_SEEN
 
     def _compare(self, here: np.ndarray, slope: np.ndarray, like: PyTree, data: Any) -> None:
         others = [x for x in self.seen[-_RECENT:] if x[0].shape == here.shape]
