@@ -30,6 +30,9 @@ from jaxmc.kernels.random_walk import random_walk
 from jaxmc.kernels.repeat import repeat
 from jaxmc.kernels.slice_sampler import slice_sampler
 from jaxmc.kernels.tempering.tempered import tempered
+from jaxmc.loading import load
+from jaxmc.many.result import ManyResult
+from jaxmc.many.sample import sample_many
 from jaxmc.model.constraints import (
     circular,
     integers,
@@ -50,7 +53,7 @@ from jaxmc.model.starts import per_chain
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
 from jaxmc.run.result import Result
-from jaxmc.run.sample import load, resume, sample
+from jaxmc.run.sample import resume, sample
 from jaxmc.run.session import interrupted
 from jaxmc.sequential.result import SmcResult, smc
 
@@ -66,6 +69,7 @@ __all__ = [
     "EvidenceFit",
     "Info",
     "Kernel",
+    "ManyResult",
     "Noise",
     "Point",
     "Problem",
@@ -115,6 +119,7 @@ __all__ = [
     "repeat",
     "resume",
     "sample",
+    "sample_many",
     "sensitivity",
     "simplex",
     "slice_sampler",

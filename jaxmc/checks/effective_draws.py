@@ -40,6 +40,11 @@ _NEAR_GOAL, _MOST_READ_IN_DOUBT = 5 * LEAST_ESS, 6e5
 ReadDraws = Callable[[], PyTree]
 
 
+def bulk_and_tail_ess(columns: Columns) -> np.ndarray:
+    """The lesser of the two. A discrete variable may have no tail."""
+    return np.fmin(formulas.ess_bulk(columns), formulas.ess_tail(columns))
+
+
 class EffectiveDraws:
     """Its arrays have an entry for each row of the layout. Rows that are `excused` pass."""
 
@@ -118,8 +123,7 @@ class EffectiveDraws:
         return np.concatenate(columns, -1)
 
     def _diagnose(self, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
-        # A discrete variable may have no tail.
-        ess = np.fmin(formulas.ess_bulk(columns), formulas.ess_tail(columns))
+        ess = bulk_and_tail_ess(columns)
         has_few_chains = self._num_chains < Mixing.FEW_CHAINS
         return ess, formulas.rhat(columns) if has_few_chains else columns.undefined()
 

@@ -14,10 +14,12 @@ from jaxmc.core.pytrees import leaf_names, rows
 from jaxmc.core.variables import listed
 from jaxmc.model.findings import FOR_MODES, Check, Problem, Remedy
 
-_MOST_DIVERGENT = 1e-3
+MOST_DIVERGENT = 1e-3
 # One step in a default run. Below this acceptance, runs of rejections are no surprise.
 _MOST_STUCK, _HEALTHY_ACCEPTANCE = 1e-5, 0.7
-_MOST_NAN = 0.05
+MOST_NAN = 0.05
+#: A chain whose acceptance is above this share of the usual one is never taken to be sticky.
+LEAST_STICKY_SHARE = 0.7
 _LEAST_STEPS_TO_FREEZE = 100
 _CENTRED = "centred"
 #: Failed checks that leave nothing else worth saying, and that stop a run where they can.
@@ -134,7 +136,8 @@ class Verdict(Reading):
         for block, acceptance in self._stats("acceptance"):
             usual = np.median(acceptance)
             # Half is always too little; so is 70%, if four robust sd below the other chains.
-            least = np.clip(usual - 6 * np.median(abs(acceptance - usual)), usual / 2, usual * 0.7)
+            least = usual - 6 * np.median(abs(acceptance - usual))
+            least = np.clip(least, usual / 2, LEAST_STICKY_SHARE * usual)
             rate = stuck.get(block, np.zeros(1))
             was_stuck = (rate > 0) & (rate.mean() > _MOST_STUCK) & (usual > _HEALTHY_ACCEPTANCE)
             sticky = np.flatnonzero((acceptance < least) | was_stuck)
@@ -270,7 +273,7 @@ class Verdict(Reading):
 
     def _steps(self) -> Iterator[Problem]:
         for block, rate in self._stats("diverging"):
-            if rate.mean() > _MOST_DIVERGENT:
+            if rate.mean() > MOST_DIVERGENT:
                 yield Problem(
                     "divergences",
                     f"{rate.mean():.2%} of trajectories{block} diverged, so part of the posterior "
@@ -279,7 +282,7 @@ class Verdict(Reading):
                     remedy=Remedy.ONE_MORE_TUNING,
                 )
         for block, rate in self._stats("nan_proposal"):
-            if rate.mean() > _MOST_NAN:
+            if rate.mean() > MOST_NAN:
                 yield Problem(
                     "nan_proposals",
                     f"{rate.mean():.0%} of proposals{block} gave NaN and were rejected, which is "

@@ -141,7 +141,7 @@ class Summary:
             values = np.asarray(self[title], float)
             if "rhat" in title:
                 rankings += [np.argsort(-values), np.flatnonzero(np.isnan(values))]
-            elif title.startswith("ess"):
+            elif title.startswith("ess") or title == "ok":
                 rankings.append(np.argsort(values))
         return rankings
 
@@ -156,6 +156,10 @@ def _format_row(figures: dict[str, float]) -> list[str]:
 def _format_cell(title: str, value: float, spread: float | None) -> str:
     if not math.isfinite(value):
         return str(value)
+    if title == "ok":
+        return "yes" if value else "no"
+    if title.endswith((" mean", " sd")):
+        return f"{value:.4g}"
     if "rhat" in title:
         return f"{value:.3f}" if value < 1000 else f"{value:.1e}"
     if title.startswith("ess"):

@@ -57,6 +57,9 @@ class BoundModel(Source):
         model = handlers.substitute(model, substitute_fn=choose)
         return handlers.trace(model).get_trace(*call.args, **call.kwargs)
 
+    def inputs(self) -> dict[str, Any]:
+        return dict(self.call.arguments)
+
     def propose(self, attempt: int, data: PyTree = None) -> dict[str, Site]:
         """The sites at a possible start, which may give some of them invalid parameters."""
         from numpyro import validation_enabled

@@ -31,6 +31,7 @@ from jaxmc.tuning.tuner import Phase, Tuner
 ChainState = Any
 #: What a step reports, by name, and in a sweep by block and then by name.
 Stats = dict[str, Any]
+EVALUATIONS = "num_evaluations"
 
 
 @pytree
@@ -50,6 +51,17 @@ class Info:
 
     def __getitem__(self, name: str) -> Any:
         return self.stats[name]
+
+
+def evaluations(count: Any) -> Stats:
+    """The stat that says how often a step evaluated the density, with or without its gradient."""
+    return {EVALUATIONS: jnp.asarray(count, float)}
+
+
+def with_more_evaluations(info: Info, count: Any) -> Info:
+    """What an inner kernel reported, with the evaluations of the kernel around it added."""
+    total = evaluations(info.stats.get(EVALUATIONS, 0) + count)
+    return Info(info.stats | total, info.feedback)
 
 
 @dataclass(frozen=True)

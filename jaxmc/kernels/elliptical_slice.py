@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxmc.core.jaxprs import used_leaves
 from jaxmc.core.pytrees import PyTree, pytree, select, static
 from jaxmc.kernels import blockwise
-from jaxmc.kernels.base import Info, Kernel, Spec, State
+from jaxmc.kernels.base import Info, Kernel, Spec, State, evaluations
 from jaxmc.model.findings import Check
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
@@ -73,10 +73,10 @@ class EllipticalSlice(Kernel):
             return index + 1, found, select(found, trial, state), *bracket, jnp.isnan(change)
 
         start = (jnp.int32(0), jnp.bool_(False), state, high - 2 * jnp.pi, high, jnp.bool_(False))
-        _, found, state, _, _, is_nan = lax.while_loop(
+        trials, found, state, _, _, is_nan = lax.while_loop(
             lambda carry: ~carry[1] & (carry[0] < _MOST_SHRINKS), shrink, start
         )
-        return state, Info({"acceptance": found, "nan_proposal": is_nan})
+        return state, Info({"acceptance": found, "nan_proposal": is_nan} | evaluations(trials))
 
     def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
         def user_code(noise: Noise) -> Array:

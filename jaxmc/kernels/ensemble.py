@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxmc.core.arguments import require_count
 from jaxmc.core.chain_map import CHAIN_AXIS, for_half, materialise
 from jaxmc.core.pytrees import PyTree, leaf_names, pytree, select, static
-from jaxmc.kernels.base import Info, Kernel, Spec
+from jaxmc.kernels.base import Info, Kernel, Spec, evaluations
 from jaxmc.kernels.metropolis import CoordinateKernel, accept_or_reject, dimension_of
 from jaxmc.model.coordinates import Coordinates, Point
 from jaxmc.model.findings import Check
@@ -94,7 +94,7 @@ class Ensemble(CoordinateKernel):
 
         blank = {"acceptance": jnp.bool_(False), "nan_proposal": jnp.bool_(False)}
         state, stats = lax.fori_loop(0, 2, half_step, (state, blank))
-        return state, Info(stats)
+        return state, Info(stats | evaluations(1))
 
     def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
         dimension = dimension_of(target, position)

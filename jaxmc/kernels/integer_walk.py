@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxmc.core.arguments import require_positive
 from jaxmc.core.pytrees import PyTree, pytree, static
-from jaxmc.kernels.base import Info, Kernel, Spec, State, by_leaf
+from jaxmc.kernels.base import Info, Kernel, Spec, State, by_leaf, evaluations
 from jaxmc.kernels.metropolis import accept_or_reject, acceptance_probability
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
@@ -55,7 +55,7 @@ class IntegerWalk(Kernel):
         start = (sites, state.log_density)
         (sites, log_density), (stats, chances) = lax.scan(update, start, jnp.arange(sites.size))
         stats = {name: value.mean(dtype=float) for name, value in stats.items()}
-        return State(unravel(sites), log_density), Info(stats, chances)
+        return State(unravel(sites), log_density), Info(stats | evaluations(sites.size), chances)
 
     def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
         return Spec(num_warmup=300, discrete=by_leaf(position, int))

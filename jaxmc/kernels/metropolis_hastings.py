@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxmc.core.pytrees import PyTree, pytree, static
 from jaxmc.kernels import blockwise
-from jaxmc.kernels.base import Info, Kernel, Spec, State
+from jaxmc.kernels.base import Info, Kernel, Spec, State, evaluations
 from jaxmc.kernels.metropolis import accept_or_reject
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
@@ -40,7 +40,7 @@ def hastings_move(
     # Outside the support the way back may be undefined, which is a plain rejection.
     log_ratio = jnp.where(proposal.log_density == -jnp.inf, -jnp.inf, log_ratio)
     state, stats = accept_or_reject(noise, state, proposal, log_ratio)
-    return state, Info(stats)
+    return state, Info(stats | evaluations(1))
 
 
 @pytree(stored_as="metropolis_hastings")

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxmc.core.pytrees import AnyArray, PyTree, all_finite, namespace, pytree, select
-from jaxmc.kernels.base import Info, Spec
+from jaxmc.kernels.base import Info, Spec, evaluations
 from jaxmc.kernels.metropolis import CoordinateKernel, acceptance_probability
 from jaxmc.kernels.random_walk import RandomWalk
 from jaxmc.model.coordinates import Coordinates, Point
@@ -71,7 +71,7 @@ class Multiscale(CoordinateKernel):
         acceptance = acceptance_probability(log_ratio)
         shortfall = jnp.where(is_fresh, 0, _GOAL - acceptance)
         moved = select(uniform < acceptance, proposal, state)
-        return moved, Info({"acceptance": acceptance}, shortfall)
+        return moved, Info({"acceptance": acceptance} | evaluations(1), shortfall)
 
     def _redrawn(self, index: Array, old: Array, quantile: Array) -> tuple[Array, Array]:
         """A draw of one coordinate, and the log of the old value's density over the new one's."""

@@ -15,7 +15,17 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmc.core.pytrees import AnyArray, PyTree, default_float, instances, pytree, select
-from jaxmc.kernels.base import ChainState, Info, Judge, Kernel, Spec, State, Stats, Wrapper
+from jaxmc.kernels.base import (
+    ChainState,
+    Info,
+    Judge,
+    Kernel,
+    Spec,
+    State,
+    Stats,
+    Wrapper,
+    with_more_evaluations,
+)
 from jaxmc.kernels.custom import spec_of
 from jaxmc.kernels.metropolis import acceptance_probability
 from jaxmc.kernels.tempering.tempered import Tempered
@@ -111,9 +121,8 @@ class PseudoMarginal(Wrapper, Judge):
         known = seen(inner.position) if inner.log_density is None else inner.log_density
         variance = jnp.nan_to_num((fresh - other) ** 2 / 2, posinf=0) * is_measured
         own = {"renewal": renewal, "noise_variance": variance, "noise_measured": is_measured}
-        return NoisyState(inner.position, known, words, inner), Info(
-            info.stats | own, info.feedback
-        )
+        info = with_more_evaluations(Info(info.stats | own, info.feedback), 1 + is_measured)
+        return NoisyState(inner.position, known, words, inner), info
 
     def during(self, phase: Phase) -> Kernel:
         return replace(self, kernel=self.kernel.during(phase))

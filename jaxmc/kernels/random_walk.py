@@ -12,7 +12,7 @@ from jax import Array
 from jaxmc.core.arguments import require_positive
 from jaxmc.core.pytrees import PyTree, leaf_names, namespace, pytree
 from jaxmc.core.variables import quoted, require_known, variables
-from jaxmc.kernels.base import Info, Kernel, Spec
+from jaxmc.kernels.base import Info, Kernel, Spec, evaluations
 from jaxmc.kernels.metropolis import (
     CoordinateKernel,
     LearnedSteps,
@@ -44,7 +44,8 @@ def _walk(noise: Noise, space: Coordinates, state: Point, step: Array) -> tuple[
     proposal = space.point(state.coordinates + step)
     # A symmetric proposal cancels out of the Hastings ratio.
     log_ratio = proposal.log_ratio(state)
-    return *accept_or_reject(noise, state, proposal, log_ratio), log_ratio
+    state, stats = accept_or_reject(noise, state, proposal, log_ratio)
+    return state, stats | evaluations(1), log_ratio
 
 
 def _spec(target: Target, position: PyTree) -> Spec:

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxmc.core.arguments import require_count
 from jaxmc.core.pytrees import PyTree, pytree, static, take
-from jaxmc.kernels.base import ChainState, Info, Kernel, Nested, Spec
+from jaxmc.kernels.base import EVALUATIONS, ChainState, Info, Kernel, Nested, Spec
 from jaxmc.kernels.custom import as_kernel, spec_of
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
@@ -19,7 +19,7 @@ from jaxmc.tuning.tuner import Tuner, nested
 def repeat(kernel: Any, times: int) -> Kernel:
     """Take `times` steps of a kernel as one, such as for a cheap block that mixes slowly.
 
-    Its stats are means over those steps, except that gradient evaluations add up.
+    Its stats are means over those steps, except that evaluations add up.
     """
     return Repeat(as_kernel(kernel, "repeat's first argument"), require_count("times", times, 1))
 
@@ -30,7 +30,7 @@ class Repeat(Nested):
     times: int = static()
 
     def move(self, noise: Noise, target: Target, state: ChainState) -> tuple[ChainState, Info]:
-        summed = self.kernel.spec(target, state.position, None).summed
+        summed = (EVALUATIONS, *self.kernel.spec(target, state.position, None).summed)
 
         def once(state: ChainState, index: Array) -> tuple[ChainState, Info]:
             return self.kernel.move(noise.at(index), target, state)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmc.core.pytrees import PyTree, leaf_names, pytree, select
-from jaxmc.kernels.base import Info, Kernel, Spec
+from jaxmc.kernels.base import Info, Kernel, Spec, evaluations
 from jaxmc.kernels.metropolis import LearnedSteps
 from jaxmc.model.coordinates import Coordinates, Point
 from jaxmc.model.target import Target
@@ -50,21 +50,24 @@ class SliceSampler(LearnedSteps):
 
         def along_axis(point: Point, axis: Array) -> tuple[Point, tuple[Array, ...]]:
             direction = width * metric.color(jax.nn.one_hot(axis, space.dimension, dtype=float))
-            found = _slice(noise.at(axis), space, point, direction)
-            return found.point, (found.steps_out, found.shrinks, found.moved, found.saw_nan)
+            trials, found = _slice(noise.at(axis), space, point, direction)
+            return found.point, (trials, found.steps_out, found.shrinks, found.moved, found.saw_nan)
 
         state, counts = lax.scan(along_axis, state, jnp.arange(space.dimension))
-        steps_out, shrinks, moved, saw_nan = counts
+        trials, steps_out, shrinks, moved, saw_nan = counts
         surplus = jnp.tanh((_SHRINKS_PER_STEP_OUT * steps_out - shrinks).mean(dtype=float) / 8)
         stats = {"acceptance": moved.any(), "nan_proposal": saw_nan.all() & ~moved.any()}
-        return state, Info(stats, surplus)
+        return state, Info(stats | evaluations(trials.sum()), surplus)
 
     def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
         return Spec(num_warmup=200, num_draws=500, scale_free=tuple(leaf_names(position)))
 
 
-def _slice(noise: Noise, space: Coordinates, start: Point, direction: Array) -> _Search:
-    """Step out, then shrink. One loop does both, so each chain goes at its own pace."""
+def _slice(
+    noise: Noise, space: Coordinates, start: Point, direction: Array
+) -> tuple[Array, _Search]:
+    """Step out, then shrink, and count the trials. One loop does both, so that each chain goes at
+    its own pace."""
     depth = noise.exponential()
     offset, split = noise.uniform((2,))
     left_budget = jnp.floor(_MOST_WIDTHS * split).astype(jnp.int32)
@@ -100,4 +103,4 @@ def _slice(noise: Noise, space: Coordinates, start: Point, direction: Array) -> 
     zero, false = jnp.int32(0), jnp.bool_(False)
     budgets = (left_budget, _MOST_WIDTHS - 1 - left_budget)
     search = _Search(start, zero, (-offset, 1 - offset), budgets, zero, zero, false, false)
-    return lax.while_loop(lambda carry: carry[1].phase < _DONE, probe, (zero, search))[1]
+    return lax.while_loop(lambda carry: carry[1].phase < _DONE, probe, (zero, search))

@@ -1,6 +1,6 @@
 """What a check finds: as numbers inside a compiled program, and as words for the user."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from jaxmc.core.pytrees import AnyArray, pytree, static
@@ -41,6 +41,11 @@ class Problem:
     message: str
     batch: tuple[int, ...] = ()
     remedy: Remedy = field(default=Remedy.NONE, repr=False, compare=False, kw_only=True)
+
+    def in_batch(self, index: tuple[int, ...]) -> "Problem":
+        """The problem as that of one data set among many."""
+        message = f"Data set {', '.join(map(str, index))}: {self.message}"
+        return replace(self, message=message, batch=index)
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.message}"

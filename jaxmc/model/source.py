@@ -43,6 +43,10 @@ class Inputs(NamedTuple):
 class Source:
     """It is called as a log density. A draw holds the model's variables on their natural scale."""
 
+    def inputs(self) -> dict[str, Any]:
+        """What `data` may replace, by name, as it was when the model was read."""
+        raise NotImplementedError
+
     def log_densities(self, draw: dict[str, Any], data: PyTree = None) -> tuple[Array, PyTree]:
         """The joint log density, and the log likelihood of each observation."""
         raise NotImplementedError

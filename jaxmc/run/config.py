@@ -50,6 +50,14 @@ class Model:
     may_whiten: bool = False
     plain_work: float = math.inf
 
+    def with_repairs(
+        self, request: "Request", reparameterize: bool = True, rewrite: bool = True
+    ) -> "Model":
+        """The model with all that a new run may do to it. Maps need a warm-up to fit them."""
+        funnels: Any = None if reparameterize and request.num_warmup != 0 else {}
+        repairs = Repairs(funnels, summed=None) if rewrite else Repairs()
+        return replace(self, repairs=repairs, rewrites=rewrite, may_whiten=repairs.funnels is None)
+
     def seeded(self, seeds: list[np.ndarray]) -> "Model":
         """The model with its chains starting from these, and jumping if there are several."""
         repairs = replace(self.repairs, jumps=self.repairs.jumps or seeds[0].shape[-1] > 1)
@@ -154,17 +162,17 @@ def read_chains(model: Model, num_chains: Any) -> int | None:
 class Request:
     """The options of a call. None means that the caller left one to the defaults."""
 
-    num_chains: int | None
-    num_warmup: int | None
-    num_draws: int | None
-    thin: int
-    stores_draws: bool
-    is_double: bool | None
-    target_ess: float | None
-    max_seconds: float | None
-    mesh: Mesh | None
-    progress: bool | None
-    checkpoint: Any
+    num_chains: int | None = None
+    num_warmup: int | None = None
+    num_draws: int | None = None
+    thin: int = 1
+    stores_draws: bool = True
+    is_double: bool | None = None
+    target_ess: float | None = None
+    max_seconds: float | None = None
+    mesh: Mesh | None = None
+    progress: bool | None = None
+    checkpoint: Any = None
     save_warmup: bool = False
 
     def __post_init__(self) -> None:

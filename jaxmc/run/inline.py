@@ -4,6 +4,7 @@ Shapes are fixed there, so it takes its budget's usual draws in one precision, a
 what the host would have mended or raised.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from jax.custom_batching import sequential_vmap
 from jaxmc.checks.states import invalid_density
 from jaxmc.core.jaxprs import open_closure, refusing_derivative
 from jaxmc.core.pytrees import AnyArray, PyTree, backend, precision, select
+from jaxmc.model.findings import Check
 from jaxmc.noise import Noise
 from jaxmc.run import scouting, stages, steps
 from jaxmc.run.config import Model, Request, on_devices
@@ -63,22 +65,14 @@ def sample_inline(model: Model, noise: Noise, request: Request) -> Result:
 def _whole_run(executor: Executor, model: Model, num_draws: int) -> Result:
     positions, log_densities = executor.find_starts()
     run = stages.start(executor, positions, log_densities, num_draws)
-    is_valid = jnp.isfinite(log_densities).all()
+    can_start = jnp.isfinite(log_densities).all()
     if executor.settings.num_warmup:
-        # The running moments are not needed yet, and would be copied at every stage.
-        warming = jax.tree.map(jnp.asarray, replace(run, moments=None))  # type: ignore[arg-type]
-        warming = lax.while_loop(
-            lambda run: is_valid & ~run.warmup.is_done,
-            partial(stages.advance, executor, most=np.iinfo(np.int32).max),
-            warming,
-        )
-        run = replace(warming, moments=run.moments)
-    run, stored = _draw(executor, run, num_draws, is_valid)
-    if run.states.log_density is not None:
-        is_valid = is_valid & (run.states.log_density < jnp.inf).all()
+        run = warmed(executor, run, lambda run: can_start & ~run.warmup.is_done)
+    run, stored = drawn(executor, run, num_draws, executor.settings.thin, can_start)
+    is_valid = (invalidity := validity(run, can_start)).severity == 0
     run = Inspector(executor, model).inspect(run)
     run = scouting.with_sightings(executor, run, scouting.scout(executor, run, None))
-    run = replace(run, tuning=None, checks=(*run.checks, invalid_density(~is_valid)))
+    run = replace(run, tuning=None, checks=(*run.checks, invalidity))
     result = Result.of(run, executor.settings, executor.layout, stored)
 
     # Nothing can be raised here, so make sure that an invalid run cannot pass for an answer.
@@ -89,9 +83,26 @@ def _whole_run(executor: Executor, model: Model, num_draws: int) -> Result:
     return replace(result, draws=draws, mean=mean, std=std)
 
 
-def _draw(executor: Executor, run: Run, num_draws: int, is_valid: AnyArray) -> tuple[Run, PyTree]:
+def warmed(executor: Executor, run: Run, goes_on: Callable[[Run], AnyArray]) -> Run:
+    """The run after as many stages of warm-up as `goes_on` asks for."""
+    # The running moments are not needed yet, and would be copied at every stage.
+    warming = jax.tree.map(jnp.asarray, replace(run, moments=None))  # type: ignore[arg-type]
+    stage = partial(stages.advance, executor, most=np.iinfo(np.int32).max)
+    return replace(lax.while_loop(goes_on, stage, warming), moments=run.moments)
+
+
+def validity(run: Run, could_start: AnyArray = np.True_) -> Check:
+    """A check that fails if a chain had no valid start, or has found an infinite density."""
+    densities = run.states.log_density
+    is_finite = np.True_ if densities is None else (densities < jnp.inf).all()
+    return invalid_density(~(could_start & is_finite))
+
+
+def drawn(
+    executor: Executor, run: Run, num_draws: int, thin: AnyArray, is_valid: AnyArray = True
+) -> tuple[Run, PyTree]:
     """The run after its only draws, and those that are stored. An invalid run takes none."""
-    plan, thin, blank = executor.plan, executor.settings.thin, run.moments.segment
+    plan, blank = executor.plan, run.moments.segment
     num_chunks = 2 * -(-num_draws // (2 * LONGEST_SEGMENT))
     length = -(-num_draws // num_chunks)
     shapes = plan.carry_shapes(executor.settings.num_chains, length)

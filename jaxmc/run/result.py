@@ -21,7 +21,7 @@ from jaxmc.core.pytrees import (
     static,
     take,
 )
-from jaxmc.kernels.base import Judge, Kernel
+from jaxmc.kernels.base import EVALUATIONS, Judge, Kernel
 from jaxmc.kernels.repairs import Repairs
 from jaxmc.model.findings import Problem
 from jaxmc.model.source import Inputs
@@ -73,7 +73,7 @@ class Result:
         with np.errstate(all="ignore"):
             mean, std = layout.mean_and_std(*total.pooled())
         draws, per_draw = stored or (None, {})
-        stats = _overlay(layout.stats.unravel(total.stats.T), per_draw)
+        stats = overlaid(layout.stats.unravel(total.stats.T), per_draw)
         stats = {**stats, "restarts": run.warmup.restarts}
         kind = RESULT_TYPES.get(type(run.kernel), Result)
         result = kind(draws, stats, mean, std, run, settings, layout)
@@ -111,6 +111,19 @@ class Result:
     def num_warmup(self) -> Any:
         """The number of steps that each chain took before its first kept draw."""
         return self.run.iteration - self.num_draws * self.settings.thin
+
+    @property
+    def num_evaluations(self) -> Any:
+        """How often all chains together evaluated the density for their draws, after warm-up.
+
+        An evaluation with its gradient counts as one. A sweep also evaluates each block once as it
+        enters it, which is not counted.
+        """
+        counts = [
+            x for path, x in jax.tree.leaves_with_path(self.stats) if path[-1].key == EVALUATIONS
+        ]
+        per_step = sum(count.sum(-1) for count in counts) if counts else np.nan
+        return per_step * self.num_draws * self.settings.thin
 
     @property
     def warmup_draws(self) -> PyTree:
@@ -189,11 +202,7 @@ class Result:
             return self._verdict().problems
         results = on_host(self)
         return tuple(
-            replace(
-                problem,
-                message=f"Data set {', '.join(map(str, index))}: {problem.message}",
-                batch=index,
-            )
+            problem.in_batch(index)
             for index in np.ndindex(self._batch)
             for problem in results[index].problems
         )
@@ -362,9 +371,10 @@ def _flat(tree: PyTree) -> np.ndarray:
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
 
 
-def _overlay(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
+def overlaid(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
+    """The stats of `base`, each replaced by that of `top` if it has one."""
     return {
-        name: _overlay(value, top.get(name, {}))
+        name: overlaid(value, top.get(name, {}))
         if isinstance(value, dict)
         else top.get(name, value)
         for name, value in base.items()

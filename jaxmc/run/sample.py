@@ -11,7 +11,6 @@ from jax import Array
 from jaxmc.core.arguments import optional_count, require_count
 from jaxmc.core.pytrees import PyTree, on_host, take
 from jaxmc.core.staging import is_tracing
-from jaxmc.kernels.repairs import Repairs
 from jaxmc.model.findings import SamplingWarning
 from jaxmc.model.starts import Drawn
 from jaxmc.run import config
@@ -20,8 +19,6 @@ from jaxmc.run.continuing import Earlier
 from jaxmc.run.inline import sample_inline
 from jaxmc.run.result import Result
 from jaxmc.run.session import Session
-from jaxmc.storage import store
-from jaxmc.storage.buffers import as_returned
 
 
 def sample(
@@ -98,11 +95,7 @@ def sample(
         checkpoint=checkpoint,
         save_warmup=bool(save_warmup),
     )
-    funnels: Any = None if reparameterize and request.num_warmup != 0 else {}
-    repairs = Repairs(funnels, summed=None) if rewrite else Repairs()
-    model = replace(
-        model, repairs=repairs, rewrites=bool(rewrite), may_whiten=repairs.funnels is None
-    )
+    model = model.with_repairs(request, bool(reparameterize), bool(rewrite))
     noise = config.read_key(key)
     if is_tracing():
         return sample_inline(model, noise, request)
@@ -207,13 +200,3 @@ def _model_for(result: Result, *given: Any) -> Model:
             "jaxmc.resume(result, log_density, data=data, constraints=constraints, num_draws=1000)."
         )
     return config.read_model(log_density, *rest)
-
-
-def load(path: str | os.PathLike[str]) -> Result:
-    """Open a saved or checkpointed run. No model is needed, and no stored code is run.
-
-    Draws above 256 MB stay on disk, as arrays that read whatever part is indexed.
-    """
-    (run, settings, layout), stored = store.read(path)
-    run = replace(run, tuning=None) if run.warmup.is_done else run
-    return Result.of(run, settings, layout, as_returned(stored))

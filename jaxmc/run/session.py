@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -42,7 +43,7 @@ _SOLVER_ADVICE = (
     "A chain went where the ODE is hard to solve. Pass throw=False to diffeqsolve, so that such a "
     "place is rejected, or start nearer the posterior."
 )
-_interrupted: list[Result] = []
+_interrupted: list[Any] = []
 
 
 class TracedClosure(ValueError):
@@ -57,7 +58,7 @@ def interrupted() -> Result | None:
     return _interrupted[0] if _interrupted else None
 
 
-def keep_work(error: BaseException, result_so_far: Callable[[], Result] | None) -> None:
+def keep_work(error: BaseException, result_so_far: Callable[[], Any] | None) -> None:
     """Attach what a run has done to the exception that stopped it."""
     _interrupted.clear()
     if result_so_far:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxmc.core.pytrees import AnyArray, PyTree, element_name, leaf_names, namespace, rows
+from jaxmc.kernels.base import EVALUATIONS
 from jaxmc.model.constraints import Circular
 
 
@@ -119,13 +120,18 @@ class Layout:
 def stored_stats(stats: dict[str, Any], rank: int = 0) -> dict[str, Any]:
     """The stats that are worth a value per draw: scalar numbers, and where divergences were.
 
-    Other flags are only counted. Storing them would cost a cheap kernel a third of its time.
+    Other flags and evaluations are only counted. Storing them would cost a cheap kernel a third of
+    its time.
     """
     return {
         name: stored_stats(value, rank) if isinstance(value, dict) else value
         for name, value in stats.items()
         if isinstance(value, dict)
-        or (value.ndim == rank and (value.dtype != bool or name == "diverging"))
+        or (
+            value.ndim == rank
+            and name != EVALUATIONS
+            and (value.dtype != bool or name == "diverging")
+        )
     }
 
 

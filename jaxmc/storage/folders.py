@@ -64,8 +64,8 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def claim(path: Path) -> Iterator[None]:
-    """Hold the right to write at `path`, which must be free or hold a jaxmc run."""
+def locked(path: Path) -> Iterator[None]:
+    """Hold the right to write at `path`."""
     import filelock
 
     # The operating system drops this lock when its process dies, so it is never stale.
@@ -76,15 +76,25 @@ def claim(path: Path) -> Iterator[None]:
     if not lock.is_locked:
         raise RuntimeError(f"Another run is writing {path}. Wait for it, or use another path.")
     try:
-        with writing(path):
-            is_taken = path.exists() and (not path.is_dir() or bool(_entries(path)))
-        if is_taken:
+        yield
+    finally:
+        lock.release()
+
+
+def is_taken(path: Path) -> bool:
+    with writing(path):
+        return path.exists() and (not path.is_dir() or bool(_entries(path)))
+
+
+@contextlib.contextmanager
+def claim(path: Path) -> Iterator[None]:
+    """Hold the right to write at `path`, which must be free or hold a jaxmc run."""
+    with locked(path):
+        if is_taken(path):
             _require_ours(path)
         with writing(path):
             _recover(path)
         yield
-    finally:
-        lock.release()
 
 
 def _entries(folder: Path) -> list[Path]:

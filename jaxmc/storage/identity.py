@@ -23,6 +23,7 @@ _PARTS = {
     "start": "init",
     "start_code": "init",
     "key": "key",
+    "options": "number of chains, steps or draws, keep or dtype",
 }
 
 

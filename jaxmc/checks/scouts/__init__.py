@@ -29,6 +29,9 @@ _LEAST_REPORTED = 1e-3
 # Chains that cross are in a small mode only now and then, but hardly miss one that should hold
 # this many of them.
 _SURELY_VISITED = 12
+# Draws have reached a mode if this part of its share of them is this close to it, as a share of
+# the way from the chains' own. That mode's far tail does not pass for a visit.
+_VISITING_SHARE, _VISITING_RADIUS = 1 / 5, 1 / 3
 # Under `jit` a message cannot depend on a value, so each number that may be named needs its own.
 _MOST_NAMED = 64
 
@@ -49,6 +52,19 @@ class Sightings(NamedTuple):
     @property
     def is_real(self) -> AnyArray:
         return self.share > LEAST_SHARE
+
+    def with_visits(self, summits: AnyArray, draws: AnyArray) -> "Sightings":
+        """The sightings with each mode visited that has a fair part of its share of the draws.
+
+        `summits` and `draws` hold the same numbers, with a column for each mode and each draw.
+        """
+        xp = namespace((summits, draws))
+        unit = draws.std(1, keepdims=True) + 1e-30
+        summits, draws = summits / unit, draws / unit
+        distances = xp.linalg.norm(draws[:, None] - summits[..., None], axis=0)
+        radii = _VISITING_RADIUS * xp.linalg.norm(summits - summits[:, :1], axis=0)
+        is_reached = (distances < radii[:, None]).mean(1) > _VISITING_SHARE * self.share
+        return self._replace(is_visited=self.is_visited | is_reached)
 
     def seeds(self, earlier: list[AnyArray] | None, crosses_modes: bool) -> list[AnyArray] | None:
         """The leaves of a position in each mode to start again in, or None if there is no need.

@@ -247,6 +247,10 @@ class Derived(Conditional):
     fn: Any = static(default=None)
     family: str = static(default="")
 
+    @property
+    def _num_evaluations(self) -> int:
+        return 1
+
     def _family(self, target: Target, position: PyTree) -> Family:
         if target.function is None:
             raise ValueError(f"conditional() for {target.label} needs a log_density to work from.")

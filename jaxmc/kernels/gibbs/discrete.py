@@ -15,7 +15,7 @@ from jaxmc.core.chain_map import materialise
 from jaxmc.core.pytrees import PyTree, leaf_names, namespace, pytree, select, static, take
 from jaxmc.dist import Categorical, Distribution
 from jaxmc.kernels import blockwise
-from jaxmc.kernels.base import Info, Kernel, Spec, State, by_leaf
+from jaxmc.kernels.base import Info, Kernel, Spec, State, by_leaf, evaluations
 from jaxmc.kernels.gibbs.exact import Conditional
 from jaxmc.kernels.gibbs.labels import Labels
 from jaxmc.model.findings import Check
@@ -80,7 +80,7 @@ class Discrete(Kernel):
             return self._one_by_one(noise, target, state)
         position, is_valid = labels.draw(noise)
         stats = {"acceptance": is_valid, "nan_proposal": ~is_valid}
-        return State(position, target(position)), Info(stats)
+        return State(position, target(position)), Info(stats | evaluations(labels.num_evaluations))
 
     def during(self, phase: Phase) -> Kernel:
         return _Held(self.values, namespace(phase.progress).asarray(phase.progress < _HELD_UNTIL))
@@ -120,7 +120,9 @@ class Discrete(Kernel):
         start = (sites, state.log_density, jnp.bool_(False))
         sites, log_density, saw_nan = lax.fori_loop(0, sites.size, update, start)
         stats = {"acceptance": log_density > -jnp.inf, "nan_proposal": saw_nan}
-        return State(unravel(sites), log_density), Info(stats)
+        # Among a few values, the density of the current one is reused.
+        tried = values.size - (1 < values.size <= _FEW_VALUES)
+        return State(unravel(sites), log_density), Info(stats | evaluations(sites.size * tried))
 
 
 @pytree
@@ -154,7 +156,7 @@ class Enumerated(Discrete):
         drawn = take((self._positions(state.position), logits), _gumbel_choice(noise, logits))
         is_valid = logits.max() > -jnp.inf
         stats = {"acceptance": is_valid, "nan_proposal": ~is_valid}
-        return select(is_valid, State(*drawn), state), Info(stats)
+        return select(is_valid, State(*drawn), state), Info(stats | evaluations(logits.size))
 
     def during(self, phase: Phase) -> Kernel:
         return self
@@ -213,6 +215,10 @@ class IndependentSites(Conditional):
 
     def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
         return super().spec(target, position, num_chains) | _over(self.values, position)
+
+    @property
+    def _num_evaluations(self) -> int:
+        return len(self.values)
 
     def distribution(self, target: Target, position: PyTree) -> _Choice:
         (sites, *others), structure = jax.tree.flatten(position)

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxmc.core.pytrees import PyTree, all_finite, pytree, select, static
 from jaxmc.kernels import blockwise
-from jaxmc.kernels.base import ChainState, Info, Kernel, Spec, State
+from jaxmc.kernels.base import ChainState, Info, Kernel, Spec, State, evaluations
 from jaxmc.kernels.gibbs import checks
 from jaxmc.kernels.metropolis_hastings import hastings_move
 from jaxmc.model.findings import Check
@@ -22,6 +22,11 @@ from jaxmc.noise import Noise
 class ExactDraw(Kernel):
     fn: Callable[..., Any] = static()
     collapsed: bool = static(default=False)
+
+    @property
+    def _num_evaluations(self) -> int:
+        """A conditional that the user gave does not evaluate the density."""
+        return 0
 
     def value(self, noise: Noise, target: Target, position: PyTree) -> Any:
         raise NotImplementedError
@@ -56,7 +61,9 @@ class ExactDraw(Kernel):
         # Refusing draws outside the constraints is the Metropolis rule for the truncated law.
         accepted = is_finite & target.contains(drawn)
         stats = {"acceptance": accepted, "nan_proposal": ~is_finite}
-        return State(select(accepted, drawn, state.position), None), Info(stats)
+        return State(select(accepted, drawn, state.position), None), Info(
+            stats | evaluations(self._num_evaluations)
+        )
 
     def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
         def check(noise: Noise, num_draws: Array) -> Check | None:

@@ -63,6 +63,14 @@ class Labels:
         is_path = self.found.path is not None and self.values.size <= _MOST_PATH_VALUES
         return self.found.is_separate or is_path
 
+    @property
+    def num_evaluations(self) -> int:
+        """How often a draw evaluates the terms that hold the sites."""
+        count = self.values.size
+        if self.found.is_separate:
+            return count
+        return count**2 + count if self.can_be_summed else count * int(self.found.colours.max() + 1)
+
     def _each(self, fn: Callable[[Any], PyTree], cases: np.ndarray) -> PyTree:
         if len(cases) > _MOST_UNROLLED:
             return jax.vmap(fn)(cases)

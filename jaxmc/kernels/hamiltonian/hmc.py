@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from jaxmc.core.packing import select_packed, together
 from jaxmc.core.pytrees import PyTree, instances, leaf_names, optional, pytree, select, static
-from jaxmc.kernels.base import Info, Kernel, Spec
+from jaxmc.kernels.base import Info, Kernel, Spec, evaluations
 from jaxmc.kernels.hamiltonian import local_steps as local
 from jaxmc.kernels.hamiltonian import sticking
 from jaxmc.kernels.hamiltonian.integrator import force_at, harmonic_sizes, leapfrog
@@ -125,6 +125,7 @@ class Hmc(Kernel):
             "stuck": watch.is_stuck(moved.potential) & (self.max_steps > 1),
             "energy": jnp.where(is_accepted, end_kinetic, kinetic) + moved.potential,
             "num_gradients": jnp.int32(num_steps),
+            **evaluations(num_steps),
         }
         ends = (state.coordinates, end.coordinates, end_momentum)
         trajectory = Trajectory(*ends, step_size * num_steps, hit_wall, state.pace)

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxmc.core.arguments import require_count
 from jaxmc.core.pytrees import PyTree, pytree
-from jaxmc.kernels.base import Info, Kernel
+from jaxmc.kernels.base import Info, Kernel, evaluations
 from jaxmc.kernels.hamiltonian import sticking
 from jaxmc.kernels.hamiltonian.adaptive import AdaptiveHmc, hmc
 from jaxmc.kernels.hamiltonian.hmc import Hmc, HmcState
@@ -89,6 +89,7 @@ class Nuts(Hmc):
             "stuck": watch.is_stuck(point.potential),
             "energy": tree.chosen.kinetic_energy + point.potential,
             "num_gradients": num_steps,
+            **evaluations(num_steps),
             "tree_depth": tree.depth,
         }
         ends = (state.coordinates, point.coordinates, momentum)

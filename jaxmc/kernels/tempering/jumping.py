@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmc.core.pytrees import PyTree, leaf_names, pytree, rows, select
-from jaxmc.kernels.base import ChainState, Info, Kernel, Spec, Wrapper
+from jaxmc.kernels.base import ChainState, Info, Kernel, Spec, Wrapper, with_more_evaluations
 from jaxmc.kernels.custom import spec_of
-from jaxmc.kernels.tempering.mode_jumps import ModeJumps
+from jaxmc.kernels.tempering.mode_jumps import VISIT_EVALUATIONS, ModeJumps
 from jaxmc.kernels.tempering.modes import MOST_MODES
 from jaxmc.kernels.tempering.tempered import Tempered
 from jaxmc.model.target import Target
@@ -37,6 +37,7 @@ class Jumping(Wrapper):
         )
         moved, info = self.kernel.move(noise, target, self.enter(target, position, state, known))
         visit, _ = self.jumps.visit(noise.fork("visit"), target, moved.position, moved.log_density)
+        info = with_more_evaluations(info, self.jumps.num_evaluations + VISIT_EVALUATIONS)
         return moved, Info(info.stats, (info.feedback, visit))
 
     def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:

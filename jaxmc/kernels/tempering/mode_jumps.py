@@ -23,6 +23,8 @@ from jaxmc.tuning.tuner import Clock
 # A fall in log density of this much, on the way to a mode's centre, marks another mode.
 _VALLEY_DEPTH = 4.0
 _CLEARLY_HIGHER = 1.0
+#: A visit evaluates the density at a mode's centre, and on the way there.
+VISIT_EVALUATIONS = 2
 
 
 @pytree(stored_as="mode_jumps")
@@ -43,6 +45,11 @@ class ModeJumps:
         held = tuple(not (name in free and each.is_bijective) for name, each in pairs)
         modes = Modes.empty(Coordinates(target, position, held).dimension)
         return ModeJumps(modes, jnp.zeros(()) + jnp.inf, held)
+
+    @property
+    def num_evaluations(self) -> Array:
+        """How often a move evaluates the density."""
+        return jnp.int32(self.modes.known.sum() > 1)
 
     def move(
         self, noise: Noise, target: Target, position: PyTree, log_density: Array

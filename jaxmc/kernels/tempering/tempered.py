@@ -20,12 +20,20 @@ from jaxmc.core.pytrees import (
     static,
     take,
 )
-from jaxmc.kernels.base import ChainState, Info, Kernel, Spec, State
+from jaxmc.kernels.base import (
+    EVALUATIONS,
+    ChainState,
+    Info,
+    Kernel,
+    Spec,
+    State,
+    with_more_evaluations,
+)
 from jaxmc.kernels.custom import as_kernel, spec_of
 from jaxmc.kernels.gibbs.collapsed import CollapsedGibbs
 from jaxmc.kernels.metropolis import acceptance_probability
 from jaxmc.kernels.tempering.ladder import first_ladder, respace
-from jaxmc.kernels.tempering.mode_jumps import ModeJumps
+from jaxmc.kernels.tempering.mode_jumps import VISIT_EVALUATIONS, ModeJumps
 from jaxmc.kernels.tempering.reference import Reference
 from jaxmc.kernels.tempering.verdict import LadderJudge
 from jaxmc.model.target import Target, Temperature
@@ -202,7 +210,7 @@ class Tempered(Kernel, LadderJudge):
         # No spacing of the ladder helps a state that lies where the reference is zero.
         rejections = jnp.where(gains[1:] < jnp.inf, rejections, 0)
         stats = {
-            **take(infos.stats, -1),
+            **jax.tree.map_with_path(_at_target_level, infos.stats),
             "round_trips": arrived[-1],
             "unrenewed": renewed_at[-1] <= state.step // 2,
             "unknown_mode": is_unknown,
@@ -212,7 +220,9 @@ class Tempered(Kernel, LadderJudge):
             "stepping_stones": jnp.exp(log_weights - self.offsets),
         }
         coordinates = reference.space(target, cold[0]).unconstrain(cold[0])
-        return moved, Info(stats, (infos, log_weights, coordinates, visit))
+        own = self.num_levels + gaps.size * jumps.num_evaluations + VISIT_EVALUATIONS
+        info = Info(stats, (infos, log_weights, coordinates, visit))
+        return moved, with_more_evaluations(info, own)
 
     def spec(self, target: Target, position: PyTree, num_chains: int | None) -> Spec:
         if target.given is not None or target.temperature is not None:
@@ -269,6 +279,11 @@ class Tempered(Kernel, LadderJudge):
         jumps = self.jumps.tune(visits, clock)
         ladder = replace(self, betas=betas, offsets=offsets, reference=reference, jumps=jumps)
         return ladder, (rejected * ~due, count * ~due)
+
+
+def _at_target_level(path: tuple[Any, ...], by_level: Array) -> Array:
+    """A stat of the coldest level, except that evaluations are those of all levels."""
+    return by_level.sum(0) if path[-1].key == EVALUATIONS else by_level[-1]
 
 
 def _summing(kernel: Kernel) -> CollapsedGibbs | None:
