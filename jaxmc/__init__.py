@@ -9,6 +9,7 @@ from jaxmc.core.pytrees import pytree, static
 from jaxmc.gradients.estimate import Estimate
 from jaxmc.gradients.evidence import EvidenceFit, maximize_evidence
 from jaxmc.gradients.expectation import expectation
+from jaxmc.gradients.persistent import Persistent, persistent
 from jaxmc.gradients.sensitivity import sensitivity
 from jaxmc.interop.numpyro_model import from_numpyro
 from jaxmc.interop.pymc_model import from_pymc
@@ -52,6 +53,7 @@ from jaxmc.model.source import prior_predictive
 from jaxmc.model.starts import per_chain
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
+from jaxmc.run.following import PersistentState
 from jaxmc.run.result import Result
 from jaxmc.run.sample import resume, sample
 from jaxmc.run.session import interrupted
@@ -71,6 +73,8 @@ __all__ = [
     "Kernel",
     "ManyResult",
     "Noise",
+    "Persistent",
+    "PersistentState",
     "Point",
     "Problem",
     "Result",
@@ -109,6 +113,7 @@ __all__ = [
     "nuts",
     "ordered",
     "per_chain",
+    "persistent",
     "plot",
     "positive",
     "positive_definite",

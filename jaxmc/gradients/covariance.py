@@ -32,8 +32,8 @@ _PROBE_STEP, _MOST_ROUGHNESS = 0.04, 0.03
 _MOST_FORWARD_INPUTS = 4
 
 _refuse_second = refusing_derivative(
-    "Second derivatives of jaxmc.expectation are not supported: they need third moments that its "
-    "rule leaves out. Take finite differences of the gradient with one key instead."
+    "Second derivatives of an expectation or an evidence are not supported: they need third "
+    "moments that the rule leaves out. Take finite differences of the gradient with one key."
 )
 
 
@@ -150,6 +150,40 @@ def chain_means(integrand: Integrand, inputs: Inputs, draws: PyTree) -> Array:
 
 @partial(chain_means.defjvp, symbolic_zeros=True)
 def _chain_means_jvp(integrand: Integrand, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _checked(_means_and_tangents, integrand, primals, tangents)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def log_normaliser_changes(integrand: Integrand, inputs: Inputs, draws: PyTree) -> Array:
+    """A zero for each chain, with the derivative of the log of the density's integral.
+
+    That is the mean of the derivative of the log density, by Fisher's identity.
+    """
+    return jnp.zeros(len(jax.tree.leaves(draws)[0]))
+
+
+@partial(log_normaliser_changes.defjvp, symbolic_zeros=True)
+def _log_normaliser_jvp(integrand: Integrand, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _checked(_zeros_and_mean_scores, integrand, primals, tangents)
+
+
+def _zeros_and_mean_scores(
+    integrand: Integrand, moving: tuple[int, ...], inputs: Inputs, draws: PyTree, tangents: Any
+) -> tuple[Array, Array]:
+    def log_densities(xs: PyTree, *values: Array) -> Array:
+        return jax.vmap(partial(integrand.values, with_inputs(inputs, moving, values)))(xs)[1]
+
+    def scores(xs: PyTree) -> Array:
+        return jax.jvp(partial(log_densities, xs), [inputs[i] for i in moving], tangents)[1]
+
+    means = _chain_means(scores, draws)
+    return jnp.zeros(means.shape, means.dtype), means
+
+
+def _checked(
+    rule: Callable[..., tuple[Array, Array]], integrand: Integrand, primals: Any, tangents: Any
+) -> tuple[Array, Array]:
+    """The values and derivatives that a rule gives, unless an edge moves with the inputs."""
     inputs, draws = _refuse_second(primals[0]), primals[1]
     moving = tuple(
         index
@@ -163,6 +197,6 @@ def _chain_means_jvp(integrand: Integrand, primals: Any, tangents: Any) -> tuple
     changes = [tangents[0][index] for index in moving]
     # Under grad of jit this rule is traced late, when the caller's settings hold again.
     with precision():
-        means, derivatives = _means_and_tangents(integrand, moving, inputs, draws, changes)
+        values, derivatives = rule(integrand, moving, inputs, draws, changes)
     # Under jit nothing can be raised, so the derivative is made useless instead of wrong.
-    return means, derivatives * jnp.where(has_edge, jnp.nan, 1)
+    return values, derivatives * jnp.where(has_edge, jnp.nan, 1)

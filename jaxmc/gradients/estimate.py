@@ -2,19 +2,10 @@
 
 import jax
 
-from jaxmc.core.pytrees import PyTree, pytree, static
-from jaxmc.kernels.base import Kernel
+from jaxmc.core.pytrees import PyTree, pytree
 from jaxmc.model.findings import Problem
+from jaxmc.run.following import WarmStart
 from jaxmc.run.result import Result
-
-
-@pytree
-class WarmStart:
-    """Chains and tuning. Its structure is the same at every step, so it can be a loop's carry."""
-
-    positions: PyTree
-    kernel: Kernel
-    num_warmup: int = static()
 
 
 @pytree
@@ -25,7 +16,7 @@ class Estimate:
         by_chain: Each leaf is led by the chain axis. It is differentiable, so
             `Estimate(jax.jacfwd(...))` of it gives a derivative with its own error.
         result: The run behind the estimate.
-        warm_start: Pass it to the next `expectation`, to carry chains and tuning over.
+        warm_start: The chains and their tuning, for the next `expectation` or for `persistent`.
     """
 
     by_chain: PyTree

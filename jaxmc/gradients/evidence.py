@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -15,22 +16,16 @@ from jaxmc.core.pytrees import PyTree, is_traced, on_host, precision
 from jaxmc.gradients.convergence import judge_climb
 from jaxmc.gradients.edges import MOVING_EDGE
 from jaxmc.gradients.expectation import require_density
-from jaxmc.model.data import as_arrays, cast, clean_data, fix_settings, unfix
+from jaxmc.gradients.persistent import Persistent, persistent
+from jaxmc.model.data import as_arrays, cast, clean_data, fix_integers, fix_settings, unfix
 from jaxmc.model.findings import Problem, SamplingWarning
 from jaxmc.model.starts import per_chain
-from jaxmc.run import stages
-from jaxmc.run.executor import Executor
+from jaxmc.run.following import PersistentState, WarmStart
 from jaxmc.run.result import Result
 from jaxmc.run.sample import sample
-from jaxmc.run.setup import set_up
-from jaxmc.state.run import Run
-from jaxmc.tuning.tuner import METRIC_ENDS, SEARCH_ENDS
 
 if TYPE_CHECKING:
     import optax
-
-# The posterior moves with the parameters, so tuners stay in the middle of a round this long.
-_ROUND = 200
 
 
 @dataclass(frozen=True)
@@ -86,7 +81,7 @@ def maximize_evidence(
     if is_traced((key, init, params, data, jnp.zeros(()) + 0)):
         raise TypeError(
             "maximize_evidence compiles its own loop, and cannot run under jit, vmap or grad. "
-            "Call it outside them, or write the loop with jaxmc.expectation."
+            "Call it outside them, or write the loop with jaxmc.persistent."
         )
     num_steps = require_count("num_steps", num_steps, 8)
     steps_per_update = require_count("steps_per_update", steps_per_update, 1)
@@ -101,9 +96,7 @@ def maximize_evidence(
     ):
         raise ValueError("With data=, both it and params must be dicts, with different names.")
 
-    def merged(params: PyTree, data: Any = data) -> PyTree:
-        return params if data is None else {**data, **params}
-
+    merged = partial(_merged, data)
     densities = [log_density] if log_prior is None else [log_density, log_prior]
     *keys, final_key = jax.random.split(key, len(densities) + 1)
     brief: dict[str, Any] = {
@@ -115,20 +108,26 @@ def maximize_evidence(
     with warnings.catch_warnings(action="ignore", category=SamplingWarning):
         pairs = zip(keys, densities, strict=True)
         starts = [sample(k, density, init, data=merged(params), **brief) for k, density in pairs]
-    with precision(any(start.settings.dtype == "float64" for start in starts)):
-        history, (kernel, positions, dropped) = _climb(
-            starts, params, optimizer, num_steps, steps_per_update, data is None
+    samplers = [
+        persistent(
+            density, constraints=sample_options.get("constraints"), num_steps=steps_per_update
         )
+        for density in densities
+    ]
+    with precision(any(start.settings.dtype == "float64" for start in starts)):
+        climb = jax.jit(partial(_climb, samplers, optimizer, num_steps))
+        warm_starts = [WarmStart(start.last, start.kernel) for start in starts]
+        inputs = cast((params, fix_integers(data), warm_starts))
+        history, state = on_host(climb(jax.random.fold_in(final_key, 1), *inputs))
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(history)):
         raise FloatingPointError(
             "The parameters became NaN or infinite. Lower the optimiser's learning rate, and "
             "learn positive quantities on a log scale."
         )
-    if dropped:
+    if (state.log_density == -np.inf).any():
         raise ValueError(MOVING_EDGE)
     fitted = jax.tree.map(lambda leaf: leaf[-num_steps // 4 :].mean(0), history)
-    final = per_chain(jax.tree.map(lambda leaf: np.moveaxis(leaf, -1, 0), positions))
-    options = {**sample_options, "kernel": kernel}
+    final, options = per_chain(state.position), {**sample_options, "kernel": state.kernel}
     posterior = sample(final_key, log_density, final, data=merged(fitted), **options)
     unfinished = judge_climb(posterior, fitted, history, merged, log_prior is None)
     for problem in unfinished:
@@ -147,65 +146,39 @@ def _require_gradients_only(optimizer: Any, params: PyTree) -> None:
         ) from error
 
 
+def _merged(data: Any, params: PyTree) -> PyTree:
+    return params if data is None else {**data, **params}
+
+
 def _climb(
-    starts: list[Result], params: PyTree, optimizer: Any, num_steps: int, moves: int, is_whole: bool
-) -> tuple[PyTree, tuple[Any, PyTree, Any]]:
-    """The history of the parameters, the first set of chains' last kernel and positions, and
-    whether any of them was left outside the support."""
-    first, last = int(_ROUND * SEARCH_ENDS), int(_ROUND * METRIC_ENDS)
-    # The data, which holds the parameters, changes at every step.
-    models = [replace(start.model, fixes_data=False) for start in starts if start.model]
-    settings = replace(starts[0].settings, num_warmup=_ROUND)
-    setups = [
-        set_up(model, replace(start.run.noise).fork("climb"), settings.num_chains)
-        for model, start in zip(models, starts, strict=True)
-    ]
+    samplers: list[Persistent],
+    optimizer: Any,
+    num_steps: int,
+    key: Array,
+    params: PyTree,
+    data: Any,
+    starts: list[WarmStart],
+) -> tuple[PyTree, PersistentState]:
+    """The history of the parameters, and the last state of the posterior's chains.
 
-    def follow(which: int, program: Any, params: PyTree, run: Run, index: Array) -> Any:
-        """One set of chains after its steps at these parameters, and its gradient."""
+    Any second sampler is that of the prior, whose normalising constant divides the evidence.
+    """
 
-        def target_at(params: PyTree) -> Any:
-            data = params if is_whole else {**program.target.data, **params}
-            return program.target.replace(data=data)
+    def loss(params: PyTree, states: list[PersistentState]) -> Array:
+        pairs = zip(samplers, states, strict=True)
+        joint, *prior = (x.mean_log_density(state, _merged(data, params)) for x, state in pairs)
+        return sum(prior) - joint
 
-        program = replace(program, target=target_at(params))
-        executor = Executor(replace(setups[which], program=program), settings)
-        states = program.map(lambda x: run.kernel.enter(program.target, x.position, x), run.states)
-        progress = replace(run.warmup, step=first + index * moves % (last - first))
-        run = stages.advance(executor, replace(run, states=states, warmup=progress), moves)
+    def update(carry: Any, keys: Array) -> tuple[Any, PyTree]:
+        params, memory, states = carry
+        triples = zip(samplers, keys, states, strict=True)
+        states = [x.step(key, state, _merged(data, params)) for x, key, state in triples]
+        updates, memory = optimizer.update(jax.grad(loss)(params, states), memory, params)
+        params = jax.tree.map(lambda x, step: x + step.astype(x.dtype), params, updates)
+        return (params, memory, states), params
 
-        def mean_log_density(params: PyTree) -> Array:
-            return jax.vmap(target_at(params).unchecked, -1)(run.states.position).mean()
-
-        return replace(run, warmup=progress), jax.grad(mean_log_density)(params)
-
-    def with_tuner(which: int, program: Any, run: Run) -> Run:
-        tuner = run.kernel.tuner(program.target, setups[which].position)
-        kernel, tuning = tuner.init(run.kernel, run.states)
-        return replace(
-            run, kernel=kernel, tuning=tuning, warmup=replace(run.warmup, round=jnp.int32(0))
-        )
-
-    @jax.jit
-    def climb(programs: list[Any], params: PyTree, runs: list[Run]) -> Any:
-        def update(carry: Any, index: Array) -> tuple[Any, PyTree]:
-            params, memory, runs = carry
-            followed = [follow(i, programs[i], params, run, index) for i, run in enumerate(runs)]
-            runs, gradients = map(list, zip(*followed, strict=True))
-            descent = jax.tree.map(lambda own, *others: sum(others) - own, *gradients)
-            updates, memory = optimizer.update(descent, memory, params)
-            params = jax.tree.map(lambda x, step: x + step.astype(x.dtype), params, updates)
-            return (params, memory, runs), params
-
-        start = (
-            params,
-            optimizer.init(params),
-            [*map(with_tuner, range(len(runs)), programs, runs)],
-        )
-        (_, _, (run, *_)), history = lax.scan(update, start, jnp.arange(num_steps, dtype=jnp.int32))
-        densities = run.states.log_density
-        dropped = densities is not None and (densities == -jnp.inf).any()
-        return history, (run.kernel, run.states.position, dropped)
-
-    runs = [replace(start.run, checks=(), identity={}, trace=None) for start in starts]
-    return on_host(climb([setup.program for setup in setups], cast(params), runs))
+    keys = jax.random.split(key, (num_steps + 1, len(samplers)))
+    triples = zip(samplers, keys[0], starts, strict=True)
+    states = [x.init(key, start, _merged(data, params)) for x, key, start in triples]
+    (_, _, states), history = lax.scan(update, (params, optimizer.init(params), states), keys[1:])
+    return history, states[0]

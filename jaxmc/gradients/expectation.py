@@ -12,18 +12,19 @@ from jax import Array
 from jaxmc.core.jaxprs import concrete, open_closure, refusing_derivative
 from jaxmc.core.pytrees import PyTree, default_float, is_traced, leaf_names, precision
 from jaxmc.gradients.covariance import chain_means
-from jaxmc.gradients.estimate import Estimate, WarmStart
+from jaxmc.gradients.estimate import Estimate
 from jaxmc.gradients.integrand import Inputs, Integrand
 from jaxmc.model.data import cast, clean_data, fix_integers
 from jaxmc.model.starts import per_chain
 from jaxmc.model.target import Target
+from jaxmc.run.following import WarmStart
 from jaxmc.run.result import Result
 from jaxmc.run.sample import sample
 from jaxmc.run.session import TracedClosure
 
 _LEAST_REWARM = 30
 
-_refuse_bounds = refusing_derivative(
+refuse_bounds = refusing_derivative(
     "A constraint's bound depends on a value that is being differentiated, and the derivative "
     "would miss the moving edge. Sample a variable with fixed bounds, such as x / bound."
 )
@@ -37,6 +38,7 @@ def expectation(
     *,
     full_output: bool = False,
     warm_start: WarmStart | None = None,
+    differentiate_fn: bool = True,
     **sample_options: Any,
 ) -> Any:
     """The posterior mean of `fn(position)`, with right first derivatives for every kernel.
@@ -47,20 +49,23 @@ def expectation(
 
     Args:
         full_output: Return an `Estimate`, which adds the error, the problems and a warm start.
-        warm_start: An earlier `Estimate`'s. It replaces `init` and `kernel`, and by default
-            warm-up is a quarter as long.
+        warm_start: That of an earlier `Estimate`, or of a state from `persistent`. It replaces
+            `init` and `kernel`, and by default warm-up is a quarter as long.
+        differentiate_fn: False leaves out the derivative of `fn` itself, and keeps that of the
+            distribution. It is right only where the first has mean zero, as a local energy's has
+            in variational Monte Carlo, and then takes away its noise.
         sample_options: As for `sample`, except `keep`.
     """
     require_density(log_density)
     if "keep" in sample_options:
         raise TypeError("expectation needs the draws, so it takes no keep=. Use thin= instead.")
     data, constraints = clean_data(sample_options.get("data")), sample_options.get("constraints")
-    options = {**sample_options, "data": data, "constraints": _refuse_bounds(constraints)}
+    options = {**sample_options, "data": data, "constraints": refuse_bounds(constraints)}
     if warm_start is not None:
         init = per_chain(warm_start.positions)
         options = {"num_warmup": warm_start.num_warmup, **options, "kernel": warm_start.kernel}
     result = constant_sample(key, log_density, init, options)
-    by_chain = means_by_chain(fn, Target(log_density, data, constraints), result)
+    by_chain = means_by_chain(fn, Target(log_density, data, constraints), result, differentiate_fn)
     rewarm = max(result.settings.num_warmup // 4, _LEAST_REWARM)
     carried = WarmStart(result.last, result.kernel, warm_start.num_warmup if warm_start else rewarm)
     estimate = Estimate(by_chain, result, carried)
@@ -89,18 +94,20 @@ def concrete_or_same(leaf: Any) -> Any:
     return leaf if (value := concrete(leaf)) is None else value
 
 
-def means_by_chain(fn: Callable[..., PyTree], target: Target, result: Result) -> PyTree:
+def means_by_chain(
+    fn: Callable[..., PyTree], target: Target, result: Result, differentiate_fn: bool = True
+) -> PyTree:
     """Each chain's mean of `fn` in a finished run, differentiable in what `target` holds."""
     ambient = default_float()
     with precision(result.settings.dtype == "float64"):
-        integrand, inputs, shaped = integrand_for(fn, target, result)
+        integrand, inputs, shaped = integrand_for(fn, target, result, differentiate_fn)
         means = chain_means(integrand, inputs, jax.tree.map(jnp.asarray, result.draws))
         means = means.astype(ambient)
     return shaped(means)
 
 
 def integrand_for(
-    fn: Callable[..., PyTree], target: Target, result: Result
+    fn: Callable[..., PyTree], target: Target, result: Result, differentiate_fn: bool = True
 ) -> tuple[Integrand, Inputs, Callable[[Array], PyTree]]:
     position = result.layout.kept.tree
 
@@ -110,7 +117,8 @@ def integrand_for(
         example = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), position)
         names = result.kernel.spec(target, example, None).discrete
         discrete = tuple(name in names for name in leaf_names(position))
-        return Integrand.of(lambda x: target.call(fn, x), target, position, discrete)
+        seen = (lambda value: value) if differentiate_fn else jax.lax.stop_gradient
+        return Integrand.of(lambda x: seen(target.call(fn, x)), target, position, discrete)
 
     try:
         integrand, inputs, shaped = build(target)

@@ -33,7 +33,7 @@ from jaxmc.interop.numpyro_sites import (
 )
 from jaxmc.interop.redraws import kept_latents
 from jaxmc.model.data import Columns, clean_data, unfix
-from jaxmc.model.source import Annotations, Inputs, MapDraws, Source
+from jaxmc.model.source import Annotations, Inputs, LogDensities, MapDraws, Source
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,11 +128,15 @@ class BoundModel(Source):
         kept = [n for n, site in sites.items() if n in position or site["type"] == "deterministic"]
         return {name: stored_value(sites[name]) for name in kept}
 
-    def log_densities(self, draw: Position, data: PyTree = None) -> tuple[Array, Position]:
+    def log_densities(self, draw: Position, data: PyTree = None) -> LogDensities:
         natural = replace(self, mapped=(), fillers={})
-        observed = observed_sites(natural.sites(draw, data))
-        pointwise = {name: x["fn"].log_prob(x["value"]) for name, x in observed.items()}
-        return natural(draw, data), pointwise
+        sites = natural.sites(draw, data)
+        latent = {name: site for name, site in sites.items() if is_latent(site)}
+        likelihood, prior = (
+            {name: site["fn"].log_prob(site["value"]) for name, site in each.items()}
+            for each in (observed_sites(sites), latent)
+        )
+        return LogDensities(natural(draw, data), likelihood, prior)
 
     def labels(self, data: PyTree) -> Annotations:
         from numpyro.distributions import Unit

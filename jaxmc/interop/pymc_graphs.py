@@ -44,15 +44,27 @@ class _Converted(NamedTuple):
 
 
 class JaxFunction:
-    """Some expressions as a function of `inputs`. Other shared values are read now, for good."""
+    """Some expressions as a function of `inputs`, and then of the shared values in `data`.
 
-    def __init__(self, inputs: Sequence[Any], outputs: Named) -> None:
+    `data` gives the shape of each. Other shared values are read now, for good.
+    """
+
+    def __init__(
+        self, inputs: Sequence[Any], outputs: Named, data: Mapping[Any, tuple[int, ...]]
+    ) -> None:
         from pytensor.compile.mode import JAX
-        from pytensor.graph import FunctionGraph, ancestors
+        from pytensor.graph import FunctionGraph, ancestors, clone_replace
+        from pytensor.tensor import specify_shape
 
         _load_backend()
         self.names = [name for name, _ in outputs]
-        graph = FunctionGraph(list(inputs), _with_data_fixed(outputs), clone=True)
+        free = [x.type(name=x.name) for x in data]
+        if data:
+            # JAX needs to know any length that is read from the data, as `eye(len(x))` does.
+            shaped = {x: specify_shape(y, data[x]) for x, y in zip(data, free, strict=True)}
+            expressions = clone_replace([x for _, x in outputs], shaped)
+            outputs = list(zip(self.names, expressions, strict=True))
+        graph = FunctionGraph([*inputs, *free], _with_data_fixed(outputs), clone=True)
         with _any_precision():
             JAX.optimizer.rewrite(graph)
         self._inputs, self._outputs = graph.inputs, graph.outputs

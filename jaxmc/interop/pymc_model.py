@@ -37,7 +37,7 @@ def from_pymc(model: Any) -> dict[str, Any]:
         raise ValueError("The model has no free variable: every one in it is observed.")
     found = {rv: _constraint(model, rv) for rv in model.free_RVs}
     mapped = {rv: model.rvs_to_transforms[rv] for rv, each in found.items() if each is None}
-    program = PymcProgram(model, mapped)
+    program = PymcProgram(model, mapped, model.deterministics)
     declared = {rv.name: each for rv, each in found.items() if each is not None}
     target, first = Target(program, None, declared), _start_function(model, mapped)(0)
     return {

@@ -1,8 +1,9 @@
 """A PyMC model with its data: its density, its values and its predictions."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from jaxmc.core.variables import require_known
 from jaxmc.interop.pymc_checks import with_checks
 from jaxmc.interop.pymc_graphs import JaxFunction, Named, fixed, shape_of
 from jaxmc.interop.redraws import Change, Fitted, is_same, kept_latents
-from jaxmc.model.source import Annotations, Inputs, MapDraws, Source, improper_prior
+from jaxmc.model.source import Annotations, Inputs, LogDensities, MapDraws, Source, improper_prior
 
 Position = dict[str, Any]
 
@@ -23,23 +24,52 @@ _IMPROPER = ("FlatRV", "HalfFlatRV", "ICARRV")
 
 
 class PymcProgram(Source):
-    """The position holds the variables in `mapped` unconstrained, by those transforms."""
+    """The position holds the variables in `mapped` unconstrained, by those transforms.
 
-    def __init__(self, model: Any, mapped: Mapping[Any, Any]) -> None:
-        from pymc.logprob.transforms import SimplexTransform
+    A draw has these `deterministics` too. `data` may hold other values for some `pm.Data`.
+    """
 
+    def __init__(
+        self, model: Any, mapped: Mapping[Any, Any], deterministics: Sequence[Any]
+    ) -> None:
         self.model, self._free = model, [rv.name for rv in model.free_RVs]
         self._mapped = mapped
-        inputs, terms, replaced = self._graph(mapped)
-        transforms = (model.rvs_to_transforms[rv] for rv in model.free_RVs)
-        pairs = zip(inputs, transforms, strict=True)
-        simplexes = [value for value, transform in pairs if type(transform) is SimplexTransform]
-        self._density = JaxFunction(inputs, with_checks(terms, simplexes, model.check_bounds))
-        self._values = None
-        if mapped or model.deterministics:
-            self._values = JaxFunction(inputs, replaced([*model.free_RVs, *model.deterministics]))
-        self._names = [x.name for x in model.data_vars if hasattr(x, "get_value")]
+        self._shared = {x.name: x for x in model.data_vars if hasattr(x, "get_value")}
         self._as_read = self._state()
+        self._functions: dict[Any, JaxFunction] = {}
+        self._sampled, self._deterministics = self._graph(mapped), list(deterministics)
+
+    def inputs(self) -> dict[str, Any]:
+        return {name: self._as_read[0][shared] for name, shared in self._shared.items()}
+
+    def _evaluated(
+        self, graph: Callable[[], tuple[list[Any], Named]], position: Position, data: PyTree
+    ) -> Named:
+        """The outputs of a graph, with `data` in place of some `pm.Data`."""
+        require_known(data := data or {}, self._shared, "data")
+        shapes = tuple((name, np.shape(value)) for name, value in data.items())
+        if (key := (graph.__name__, shapes)) not in self._functions:
+            with self._with_data():
+                free = {self._shared[name]: shape for name, shape in shapes}
+                self._functions[key] = JaxFunction(*graph(), free)
+        function = self._functions[key]
+        values = function(*(position[name] for name in self._free), *data.values())
+        return list(zip(function.names, map(jnp.asarray, values), strict=True))
+
+    def _density_graph(self) -> tuple[list[Any], Named]:
+        from pymc.logprob.transforms import SimplexTransform
+
+        (inputs, terms, _), model = self._sampled, self.model
+        pairs = zip(inputs, (model.rvs_to_transforms[rv] for rv in model.free_RVs), strict=True)
+        simplexes = [value for value, transform in pairs if type(transform) is SimplexTransform]
+        return inputs, with_checks(terms, simplexes, model.check_bounds)
+
+    def _values_graph(self) -> tuple[list[Any], Named]:
+        inputs, _, replaced = self._sampled
+        return inputs, replaced([*self.model.free_RVs, *self._deterministics])
+
+    def _natural_graph(self) -> tuple[list[Any], Named]:
+        return self._graph({})[:2]
 
     def _state(self) -> tuple[dict[Any, Any], dict[str, Any]]:
         """All that `pm.set_data` changes: the shared values, and the coords."""
@@ -78,10 +108,9 @@ class PymcProgram(Source):
         terms = named(list(values), transformed_conditional_logp(list(values), **maps))
         return [values[rv] for rv in free], [*terms, *replaced(model.potentials)], replaced
 
-    def __call__(self, position: Position) -> Array:
+    def __call__(self, position: Position, data: PyTree = None) -> Array:
         total = jnp.zeros(())
-        terms = self._density(*(position[name] for name in self._free))
-        for name, term in zip(self._density.names, terms, strict=True):
+        for name, term in self._evaluated(self._density_graph, position, data):
             with jax.named_scope(name):
                 total += jnp.sum(term)
         return total
@@ -91,8 +120,7 @@ class PymcProgram(Source):
             if type(rv.owner.op).__name__ in _IMPROPER:
                 raise improper_prior(rv.name)
         parts = {True: jnp.zeros(()), False: jnp.zeros(())}
-        terms = self._density(*(position[name] for name in self._free))
-        for name, term in zip(self._density.names, terms, strict=True):
+        for name, term in self._evaluated(self._density_graph, position, data):
             parts[name in self._free] += jnp.sum(term)
         return parts[True], parts[False]
 
@@ -123,19 +151,26 @@ class PymcProgram(Source):
         drawn = jax.pure_callback(draw, list(shapes), seed, vmap_method="sequential")
         return dict(zip(self._free, map(jnp.asarray, drawn, types), strict=True))
 
-    def values(self, position: Position) -> Position:
-        assert self._values
-        found = self._values(*(position[name] for name in self._free))
-        return dict(zip(self._values.names, found, strict=True))
+    def values(self, position: Position, data: PyTree = None) -> Position:
+        return dict(self._evaluated(self._values_graph, position, data))
+
+    def _read_with(self, data: PyTree) -> "PymcProgram":
+        """The program as if the model had held this data when it was read."""
+        if not data:
+            return self
+        other, (values, coords) = copy.copy(self), self._as_read
+        given = {self._shared[x]: np.asarray(data[x], self._shared[x].dtype) for x in data}
+        other._as_read, other._functions = (values | given, coords), {}
+        return other
 
     @contextlib.contextmanager
     def _with_data(self, coords: Any = None, **changed: Any) -> Iterator[Any]:
         """The model with the data that it was read with, except for some. It is put back after."""
         import pymc
 
-        if unknown := changed.keys() - set(self._names):
+        if unknown := changed.keys() - self._shared.keys():
             raise ValueError(
-                f"The model has no pm.Data called {unknown.pop()!r}. It has {self._names}."
+                f"The model has no pm.Data called {unknown.pop()!r}. It has {list(self._shared)}."
             )
         require_known(coords or (), self.model.coords, "coords")
         before = self._state()
@@ -150,19 +185,18 @@ class PymcProgram(Source):
         finally:
             self._restore(*before)
 
-    @cached_property
-    def _natural(self) -> JaxFunction:
-        with self._with_data():
-            inputs, terms, _ = self._graph({})
-            return JaxFunction(inputs, terms)
-
-    def log_densities(self, draw: Position, data: PyTree = None) -> tuple[Array, Position]:
-        terms = [*map(jnp.asarray, self._natural(*(draw[name] for name in self._free)))]
-        pointwise = {rv.name: x for rv, x in zip(self.model.observed_RVs, terms, strict=False)}
-        return jnp.asarray(sum(term.sum() for term in terms)), pointwise
+    def log_densities(self, draw: Position, data: PyTree = None) -> LogDensities:
+        terms = dict(self._evaluated(self._natural_graph, draw, data))
+        return LogDensities(
+            joint=jnp.asarray(sum(term.sum() for term in terms.values())),
+            likelihood={rv.name: terms[rv.name] for rv in self.model.observed_RVs},
+            prior={name: terms[name] for name in self._free},
+        )
 
     def labels(self, data: PyTree) -> Annotations:
-        model = self.model
+        from pytensor.graph import ancestors
+
+        model, self = self.model, self._read_with(data)
         with self._with_data():
             observed = {rv.name: fixed(model.rvs_to_values[rv]) for rv in model.observed_RVs}
         coords = {name: labels for name, labels in self._as_read[1].items() if labels is not None}
@@ -170,14 +204,19 @@ class PymcProgram(Source):
             name: [dim or f"{name}_dim_{axis}" for axis, dim in enumerate(axes)]
             for name, axes in model.named_vars_to_dims.items()
         }
-        return Annotations(observed, coords, dims, factors=[x.name for x in model.potentials])
+        observing = set(ancestors([model.rvs_to_values[rv] for rv in model.observed_RVs]))
+        constants = {
+            x: value for x, value in self.inputs().items() if self._shared[x] not in observing
+        }
+        factors = [x.name for x in model.potentials]
+        return Annotations(observed, coords, dims, factors=factors, constants=constants)
 
     def predict(self, key: Array, draws: PyTree, over: MapDraws, data: PyTree, new: Inputs) -> Any:
         if new.args:
             raise TypeError("A PyMC model takes new inputs by the names of its pm.Data: x=new_x.")
         from pytensor.graph import ancestors
 
-        model, names = self.model, self._free
+        model, names, self = self.model, self._free, self._read_with(data)
         if new.kwargs or new.redraw:
             names = kept_latents(self._fitted(draws, new), {x: draws[x] for x in names}, new)
         kept = [rv for rv in model.free_RVs if rv.name in names]
@@ -233,20 +272,13 @@ class PymcProgram(Source):
 
     def _terms_by_site(self, data: Sequence[Any]) -> Callable[[Position, Position], Position]:
         """Each term as a function of all sites, and of either these `pm.Data` or none."""
-        from pytensor.graph import clone_replace
-        from pytensor.tensor import specify_shape
 
         @cache
         def converted(takes_data: bool) -> tuple[list[Any], JaxFunction]:
             with self._with_data():
                 sites, terms, _ = self._graph({}, frees_observed=True)
-                free = {x: x.type(name=x.name) for x in data if takes_data}
-                # JAX needs to know any length that is read from the data, as `eye(len(x))` does.
-                shaped = {x: specify_shape(y, x.get_value().shape) for x, y in free.items()}
-                expressions = clone_replace([term for _, term in terms], shaped)
-                outputs = [(name, x) for (name, _), x in zip(terms, expressions, strict=True)]
-                inputs = [*sites, *free.values()]
-                return inputs, JaxFunction(inputs, outputs)
+                free = {x: x.get_value().shape for x in data if takes_data}
+                return [*sites, *free], JaxFunction(sites, terms, free)
 
         def terms(sites: Position, given: Position) -> Position:
             inputs, function = converted(bool(given))

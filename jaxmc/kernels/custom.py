@@ -15,6 +15,7 @@ from jaxmc.core.jaxprs import equations, reached_outputs, repeats_in_loop, trace
 from jaxmc.core.pytrees import Opaque, PyTree, leaf_names, pytree, same_structure, static
 from jaxmc.core.variables import quoted, variables
 from jaxmc.kernels.base import ChainState, Info, Kernel, Spec, State, parts
+from jaxmc.kernels.blackjax import from_blackjax
 from jaxmc.model.constraints import Integers
 from jaxmc.model.target import Target
 from jaxmc.noise import Noise
@@ -27,13 +28,16 @@ def as_kernel(kernel: Any, where: str) -> Kernel:
     if isinstance(kernel, Kernel) and type(kernel).step is Kernel.step:
         _require_protocol(kernel)
         return kernel
+    if algorithm := from_blackjax(kernel):
+        return algorithm
     if hasattr(kernel, "init") and hasattr(kernel, "step") and not isinstance(kernel, type):
         return Custom(Opaque(kernel))
     message = f"{where} must be a kernel, with init and step, but got {kernel!r}."
     if callable(kernel):
         message += (
             " Call it to make one, as in jaxmc.random_walk(), or wrap a function of your own in "
-            "jaxmc.conditional or jaxmc.conditional_draw."
+            "jaxmc.conditional or jaxmc.conditional_draw. A BlackJAX kernel is given as in "
+            "lambda f: blackjax.nuts(f, step_size, inverse_mass_matrix)."
         )
     raise TypeError(message)
 

@@ -31,7 +31,7 @@ _FEWEST_IN_TILES = 24
 # can make, since they read its data.
 _MOST_WORK_IN_TILES = 2e5
 # A block gives each core this many tiles, so that its further attempts mostly fill theirs.
-_TILES_PER_CORE = 8
+_TILES_PER_CORE, _TILES_ELSEWHERE = 32, 2
 
 
 class Driver:
@@ -85,7 +85,7 @@ class Driver:
         if self._request.mesh is None and (count < _FEWEST_IN_TILES or is_costly):
             # The steps of a cheap fit take far less time than the rest of a call.
             return Attempt(is_alone=True, is_double=self._is_double, level=int(not is_costly)), 1
-        num_tiles = _TILES_PER_CORE * (num_cores() if backend() == "cpu" else 1)
+        num_tiles = _TILES_PER_CORE * num_cores() if backend() == "cpu" else _TILES_ELSEWHERE
         return Attempt(is_double=self._is_double), num_tiles * tiles.size
 
     def _identity(self) -> dict[str, np.ndarray]:

@@ -45,7 +45,7 @@ _USUAL_DRAWS_PER_STEP = 500
 # A tile waits for its longest trajectory. A fit that needs longer ones takes more of these instead.
 _MOST_LEAPFROG_STEPS = 6
 # One evaluation by a whole tile is about this much work, and a tile has at most so many fits.
-_TILE_ON_CPU, _TILE_ELSEWHERE = (3e5, 32), (4e9, 4096)
+_TILE_ON_CPU, _TILE_ELSEWHERE = (3e5, 16), (4e9, 4096)
 _MOST_TILE_BYTES = 2**28
 
 

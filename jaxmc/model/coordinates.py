@@ -104,6 +104,14 @@ class Coordinates:
         parts = lax.split(coordinates, self.sizes) if self.sizes else []
         return dict(zip(self._free, map(jnp.reshape, parts, self.shapes), strict=True))
 
+    def shaped(self, coordinates: Array) -> PyTree:
+        """The coordinates as a tree like the position, for a block that holds nothing still."""
+        return jax.tree.unflatten(self._structure, self._split(coordinates).values())
+
+    def flattened(self, free: PyTree) -> Array:
+        """The inverse of `shaped`."""
+        return jnp.concatenate([*map(jnp.ravel, jax.tree.leaves(free))])
+
     def _inputs(self, leaves: list[Array]) -> list[Array]:
         whole = self.target.whole(jax.tree.unflatten(self._structure, leaves))
         return jax.tree.leaves((whole, cast(self.target.density_data)))

@@ -18,6 +18,7 @@ class Annotations(NamedTuple):
 
     `masks` says which entries of a site were observed, if not all. `observed` has only those.
     `factors` names the terms that belong to no variable, and so may be of prior or likelihood.
+    `constants` are the inputs that are no observations.
     """
 
     observed: dict[str, Any]
@@ -25,6 +26,15 @@ class Annotations(NamedTuple):
     dims: dict[str, list[str]]
     masks: Mapping[str, Any] = {}
     factors: Sequence[str] = ()
+    constants: Mapping[str, Any] = {}
+
+
+class LogDensities(NamedTuple):
+    """The joint log density of a draw, and by site each observation's and each variable's terms."""
+
+    joint: Array
+    likelihood: dict[str, Array]
+    prior: dict[str, Array]
 
 
 class Inputs(NamedTuple):
@@ -47,8 +57,7 @@ class Source:
         """What `data` may replace, by name, as it was when the model was read."""
         raise NotImplementedError
 
-    def log_densities(self, draw: dict[str, Any], data: PyTree = None) -> tuple[Array, PyTree]:
-        """The joint log density, and the log likelihood of each observation."""
+    def log_densities(self, draw: dict[str, Any], data: PyTree = None) -> LogDensities:
         raise NotImplementedError
 
     def prior_and_likelihood(self, position: Any, data: PyTree = None) -> tuple[Array, Array]:

@@ -17,6 +17,7 @@ from jaxmc.run import config
 from jaxmc.run.result import RESULT_TYPES, Result
 from jaxmc.run.sample import warned
 from jaxmc.sequential.bayes import Bayes, read_bayes
+from jaxmc.sequential.derivative import with_evidence_derivative
 from jaxmc.sequential.driver import Driver, Start
 from jaxmc.sequential.modes import Mode, modes_of
 from jaxmc.sequential.options import Options
@@ -40,7 +41,8 @@ def smc(
     """Draw from a posterior and find its evidence, by tempering particles from the prior.
 
     It makes 16 independent runs, and chooses the temperatures and the number of moves at each. It
-    also works under `jax.jit`, where it makes one attempt and raises nothing.
+    also works under `jax.jit` and `jax.vmap`, where it makes one attempt and raises nothing.
+    `log_evidence` is differentiable, once, in the data and in whatever the model closes over.
 
     Args:
         key: One JAX key. The same call with the same key gives the same result.
@@ -62,8 +64,12 @@ def smc(
         progress,
     )
     bayes = read_bayes(log_likelihood, prior, data, kernel)
-    result: Any = Driver(bayes, config.read_key(key), options).finish()
+    result: Any = _outcome(Driver(bayes, config.read_key(key), options))
     return result if is_tracing() else warned(result)  # type: ignore[return-value]
+
+
+def _outcome(driver: Driver, start: Start | None = None) -> Result:
+    return with_evidence_derivative(driver, start) if is_tracing() else driver.finish(start)
 
 
 @pytree
@@ -103,9 +109,8 @@ class SmcResult(Result):
                 raise ValueError("This result is unfinished. Finish it first with jaxmc.resume.")
         bayes, options = self._call_or(so_far)
         start = self._start(np.zeros(()), len(bayes.batches))
-        result: Any = Driver(bayes.with_batch(more_data), config.read_key(key), options).finish(
-            start
-        )
+        driver = Driver(bayes.with_batch(more_data), config.read_key(key), options)
+        result: Any = _outcome(driver, start)
         return result if is_tracing() else warned(result)  # type: ignore[return-value]
 
     def _call_or(self, so_far: Sequence[Any]) -> tuple[Bayes, Options]:

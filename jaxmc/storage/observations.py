@@ -79,7 +79,7 @@ class Posterior:
         if isinstance(self.target.function, Source):
             labels = self.target.function.labels(unfix(self.target.data))
         if given is True:
-            joint, pointwise = over(self._source("log_likelihood=True").log_densities)
+            joint, pointwise, _ = over(self._source("log_likelihood=True").log_densities)
             stats, pointwise = (
                 {**stats, "lp": joint},
                 _require_observed(pointwise, "log_likelihood"),

@@ -1,8 +1,10 @@
 """The verdict of a test, reached in stages (Gandy and Scott 2020)."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import numpy as np
 
 _STAGES = 7
 _GROWTH = 4
@@ -20,6 +22,8 @@ class Outcome:
         p_values: One for each statistic, from the last stage.
         motionless: The numbers of the position that the kernel never changed, though they vary.
         num_replicates: How many were used in all stages together.
+        ranks: From `calibration`, by statistic, each replicate's rank as a share between 0 and 1.
+            They are those of the last stage, and `jaxmc.plot.ranks` shows them.
     """
 
     test: str
@@ -28,6 +32,7 @@ class Outcome:
     p_values: Mapping[str, float]
     motionless: tuple[str, ...]
     num_replicates: int
+    ranks: Mapping[str, np.ndarray] | None = field(default=None, compare=False)
 
     def __bool__(self) -> bool:
         return self.passed
@@ -56,6 +61,7 @@ class Stage(NamedTuple):
     p_values: dict[str, float]
     motionless: tuple[str, ...]
     num_replicates: int
+    ranks: dict[str, np.ndarray] | None = None
 
 
 def in_stages(test: str, run: Callable[[int], Stage], num_replicates: int, level: float) -> Outcome:
@@ -72,4 +78,4 @@ def in_stages(test: str, run: Callable[[int], Stage], num_replicates: int, level
         if failed or p_value > doubt + threshold:
             break
         threshold /= doubt
-    return Outcome(test, not failed, p_value, stage.p_values, stage.motionless, used)
+    return Outcome(test, not failed, p_value, stage.p_values, stage.motionless, used, stage.ranks)

@@ -42,6 +42,7 @@ def calibration(
     Each replicate is a whole run, with chains started from the prior, so this also tests warm-up
     and convergence. The rank is among the last draw of each chain, which makes thinning needless.
     The arguments are those of `invariance` and `sample`; `kernel` may be None for the default.
+    The outcome has the `ranks`.
     """
     if likelihood is None:
         raise TypeError("calibration simulates data, so it needs a likelihood. Or use invariance.")
@@ -77,7 +78,8 @@ def calibration(
 
     def stage(count: int) -> Stage:
         names, fractions = as_table(replicates(count), 1)
-        return Stage(comparisons.uniform(names, fractions), (), len(fractions))
+        ranks = dict(zip(names, fractions.T, strict=True))
+        return Stage(comparisons.uniform(names, fractions), (), len(fractions), ranks)
 
     return in_stages("Calibration test", stage, num_replicates, level)
 

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from jaxmc.core.pytrees import AnyArray, PyTree, namespace
 from jaxmc.tuning.tuner import (
-    SEARCH_ENDS,
     Clock,
     Memory,
     Observation,
@@ -64,6 +63,5 @@ def steer(size: AnyArray, surplus: AnyArray, clock: Clock, num_chains: int) -> A
     one over the steps since, which averages out the noise without a separate averaging pass.
     """
     xp = namespace((size, surplus, clock))
-    since = xp.maximum(clock.fraction - SEARCH_ENDS, 0) * clock.length
-    gain = min(1.5, 0.4 * num_chains**0.5) / (1 + since / 6)
+    gain = min(1.5, 0.4 * num_chains**0.5) / (1 + clock.steps_since_search / 6)
     return clip(size * xp.exp(gain * finite_or_zero(surplus)), *_LIMITS).astype(size.dtype)

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,9 @@ SEARCH_ENDS = 0.4
 METRIC_ENDS = 0.8
 #: The progress of a `Phase` once warm-up is over.
 FROZEN = 2.0
+# An endless round is held where every tuner still learns. Once its target has been at rest for this
+# many steps, it is held where only step sizes do, so that the chains become exact.
+_STILL_LEARNING, _AGE_AT_REST = 0.52, 300
 _LONGEST_FUSED_SUM = 32
 
 #: The kernel that a tuner belongs to, and whatever the tuner carries from step to step.
@@ -46,9 +49,13 @@ class Clock:
         """Whether chains may still be far from the posterior."""
         return self.fraction < SEARCH_ENDS
 
+    @property
+    def steps_since_search(self) -> AnyArray:
+        return namespace(self).maximum(self.fraction - SEARCH_ENDS, 0) * self.length
+
     def stride(self, times: int) -> AnyArray:
         """The gap between events that happen about `times` times in a round."""
-        return namespace(self.length).maximum(self.length // times, 1)
+        return namespace((self.length, times)).maximum(self.length // times, 1)
 
     def every(self, times: int) -> AnyArray:
         """Whether this step is one of about `times` evenly spaced ones."""
@@ -57,6 +64,34 @@ class Clock:
     def passes(self, fraction: float) -> AnyArray:
         """Whether this is the step that takes the round past this fraction."""
         return (self.step / self.length <= fraction) & (self.fraction > fraction)
+
+
+@pytree
+class EndlessClock(Clock):
+    """The clock of chains that follow a moving target: a search, and then no end to the round.
+
+    `step` counts from the start of the last search, and `age` the steps that still say something
+    about the present target.
+    """
+
+    age: AnyArray
+
+    LENGTH: ClassVar[int] = 200
+    SEARCH_STEPS: ClassVar[int] = int(SEARCH_ENDS * LENGTH)
+
+    @staticmethod
+    def at(step: AnyArray, age: AnyArray) -> "EndlessClock":
+        return EndlessClock(step, np.int32(EndlessClock.LENGTH), age)
+
+    @property
+    def fraction(self) -> AnyArray:
+        xp = namespace(self)
+        held = xp.where(self.age < _AGE_AT_REST, _STILL_LEARNING, (METRIC_ENDS + 1) / 2)
+        return xp.minimum((self.step + 1) / self.length, held)
+
+    @property
+    def steps_since_search(self) -> AnyArray:
+        return self.age
 
 
 class Phase(NamedTuple):

@@ -1,6 +1,7 @@
 """The code that a GPU takes, run on a CPU or lowered for CUDA."""
 
 import re
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +9,11 @@ import numpy as np
 import pytest
 
 import jaxmc
-from benchmarks.models import gibbs, joints
-from jaxmc.core.pytrees import backend
-from jaxmc.run import compiled
+from benchmarks.models import gibbs, joints, spectra
+from jaxmc.core.pytrees import backend, shapes_of
+from jaxmc.many import tiles
+from jaxmc.many.fits import Fits
+from jaxmc.run import compiled, config
 from tests.exact import SKEWED_PAIR, assert_skewed_pair
 
 KERNELS = {
@@ -113,3 +116,29 @@ def test_the_gradient_of_a_jitted_expectation_keeps_every_bit(key, as_on_a_gpu):
 
     products = re.findall(r"stablehlo.dot_general.*", for_cuda(jax.grad(mean), jnp.eye(3)))
     assert products and all("HIGHEST" in product for product in products)
+
+
+@pytest.mark.slow
+def test_the_steps_of_many_fits_and_of_persistent_chains_lower_for_cuda(
+    key, as_on_a_gpu, monkeypatch
+):
+    modules = []
+
+    def lower_only(jitted, *args, **options):
+        modules.append(for_cuda(jitted, *shapes_of(args)))
+        return SimpleNamespace(shapes=jax.eval_shape(jitted, *shapes_of(args)))
+
+    monkeypatch.setattr(tiles, "compile_soon", lower_only)
+    call = spectra.arguments(64)
+    model = config.read_model(
+        call["log_density"], call["init"], None, call["data"], call["constraints"], None
+    )
+    tiles.Tiles(Fits.of(model), config.read_key(key), config.Request()).compile()
+    init, step = jaxmc.persistent(call["log_density"], 1, constraints=call["constraints"])
+    modules.append(
+        for_cuda(
+            jax.vmap(lambda y: step(key, init(key, call["init"], y), y).position), call["data"]
+        )
+    )
+    assert len(modules) == 4
+    assert not [module for module in modules if re.search("lapack|callback", module)]

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.scipy import stats
+from matplotlib.figure import Figure
+from scipy.stats import kstest
 
 import jaxmc
 from jaxmc import dist, testing
@@ -170,8 +172,17 @@ def test_geweke_allows_for_slow_and_interacting_chains(key, kernel):
 
 @pytest.mark.slow
 def test_calibration_covers_warm_up(key):
-    assert run(testing.calibration, key, None)
-    assert not run(testing.calibration, key, jaxmc.random_walk(0.01), num_warmup=10)
+    right = run(testing.calibration, key, None)
+    stuck = run(testing.calibration, key, jaxmc.random_walk(0.01), num_warmup=10)
+    assert right and not stuck
+    assert uniformity(right.ranks["b"]) > 1e-3 > uniformity(stuck.ranks["log likelihood"])
+    axes = jaxmc.plot.ranks(stuck, ax=Figure().subplots())
+    assert "log likelihood" in axes.get_xlabel()
+    assert axes.patches[-1].get_data().values.sum() == len(stuck.ranks["b"])
+
+
+def uniformity(ranks):
+    return kstest(ranks, "uniform").pvalue
 
 
 @pytest.mark.slow

@@ -30,6 +30,7 @@ __all__ = [
     "map_chains",
     "materialise",
     "one_chain",
+    "with_batch_last",
 ]
 
 
@@ -50,6 +51,23 @@ def map_chains(fn: Callable[..., Any], *args: PyTree, is_named: bool = False) ->
         replay = partial(jax.core.eval_jaxpr, program.jaxpr, program.consts)
         outputs = jax.vmap(replay, 0, -1, axis_name=CHAIN_AXIS)(*chains_first(leaves))
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+
+def with_batch_last(fn: Callable[[list[Any]], PyTree]) -> Callable[[list[Any]], PyTree]:
+    """A function of some arrays that a caller's `jax.vmap` maps as if they were chains."""
+    mappable = jax.custom_batching.custom_vmap(fn)
+
+    @mappable.def_vmap
+    def mapped(size: int, is_mapped: list[list[bool]], arrays: list[Any]) -> tuple[PyTree, PyTree]:
+        own = {index: array for index, array in enumerate(arrays) if is_mapped[0][index]}
+
+        def one(own: dict[int, Any]) -> PyTree:
+            return fn([own.get(index, array) for index, array in enumerate(arrays)])
+
+        outputs = chains_first(map_chains(one, chains_last(own)))
+        return outputs, jax.tree.map(lambda _: True, outputs)
+
+    return mappable
 
 
 def _is_replayable(jaxpr: Any) -> bool:

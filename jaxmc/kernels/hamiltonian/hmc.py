@@ -144,9 +144,10 @@ class Hmc(Kernel):
             count = jnp.clip(jnp.ceil(duration / step_size), 1, self._most_steps)
             step_size, count = together(jnp.minimum(duration / count, step_size), count)
             num_steps = count.astype(np.int32)
-        if is_learned:
-            step_size = step_size * jnp.minimum(abs(shrink_draw) / _SHRUNK_BELOW, 1) ** 2
-        return step_size, num_steps
+        return self._shrunk(step_size, shrink_draw) if is_learned else step_size, num_steps
+
+    def _shrunk(self, step_size: Array, shrink_draw: Array) -> Array:
+        return step_size * jnp.minimum(abs(shrink_draw) / _SHRUNK_BELOW, 1) ** 2
 
     def _suited(
         self, noise: Noise, start: Point, step_size: Array
