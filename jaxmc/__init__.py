@@ -11,6 +11,7 @@ from jaxmc.gradients.evidence import EvidenceFit, maximize_evidence
 from jaxmc.gradients.expectation import expectation
 from jaxmc.gradients.persistent import Persistent, persistent
 from jaxmc.gradients.sensitivity import sensitivity
+from jaxmc.interop.fit import fit
 from jaxmc.interop.numpyro_model import from_numpyro
 from jaxmc.interop.pymc_model import from_pymc
 from jaxmc.kernels.base import Info, Kernel, Spec, State
@@ -95,6 +96,7 @@ __all__ = [
     "ensemble",
     "expectation",
     "external",
+    "fit",
     "from_numpyro",
     "from_pymc",
     "gibbs",

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import combinations, compress, islice
@@ -16,6 +16,7 @@ from jax import Array
 from jaxmc.core.in_numpy import briefly
 from jaxmc.core.jaxprs import reached_outputs
 from jaxmc.core.pytrees import PyTree, collector_paused
+from jaxmc.core.variables import require_known
 from jaxmc.interop.numpyro_program import BoundModel
 from jaxmc.interop.numpyro_sites import Position, is_latent, origin_of, to_support
 from jaxmc.interop.numpyro_supports import (
@@ -97,6 +98,18 @@ def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dic
         "constraints": declared,
         "keep": program.values if mapped or "deterministic" in names.values() else None,
     }
+
+
+def numpyro_start(call: Mapping[str, Any], initvals: Mapping[str, Any]) -> Position:
+    """The `init` of a model that has been read, with these natural values by site."""
+    program, start = call["log_density"], dict(call["init"])
+    require_known(initvals, start, "initvals")
+    for name in [name for name in start if name in initvals]:
+        value = np.broadcast_to(
+            initvals[name], np.shape((site := program.sites(start, None)[name])["value"])
+        )
+        start[name] = to_support(site).inv(value * 1.0) if name in program.mapped else value
+    return start
 
 
 def _is_unwrapped_angle(name: str, types: dict[str, str]) -> bool:

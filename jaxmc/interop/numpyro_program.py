@@ -1,7 +1,7 @@
 """A NumPyro model with its arguments: its density, its values and its predictions."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import Any
@@ -14,7 +14,8 @@ from jax import Array
 from jaxmc.checks.indices import has_indices, index_checks
 from jaxmc.core.in_numpy import briefly
 from jaxmc.core.jaxprs import trace
-from jaxmc.core.pytrees import PyTree
+from jaxmc.core.pytrees import PyTree, is_key
+from jaxmc.core.variables import require_known
 from jaxmc.interop.numpyro_changes import compared
 from jaxmc.interop.numpyro_sites import (
     Position,
@@ -31,9 +32,11 @@ from jaxmc.interop.numpyro_sites import (
     stored_value,
     to_support,
 )
-from jaxmc.interop.redraws import kept_latents
-from jaxmc.model.data import Columns, clean_data, unfix
+from jaxmc.interop.redraws import is_same, kept_latents
+from jaxmc.model.data import Columns, as_arrays, clean_data, unfix
 from jaxmc.model.source import Annotations, Inputs, LogDensities, MapDraws, Source
+
+_VALUED = ("sample", "deterministic")
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,7 +156,8 @@ class BoundModel(Source):
         }
         factors = [name for name, x in sites.items() if isinstance(layers_of(x)[-1], Unit)]
         unmasked = observed | {x: observed[x][masks[x]] for x in masks}
-        return Annotations(unmasked, {}, dims, masks, factors)
+        constants = _constants(self._with_arguments(data).call.arguments, observed)
+        return Annotations(unmasked, {}, dims, masks, factors, constants)
 
     def predict(self, key: Array, draws: PyTree, over: MapDraws, data: PyTree, new: Inputs) -> Any:
         first = {name: jnp.asarray(leaf[0, 0]) for name, leaf in draws.items()}
@@ -161,6 +165,9 @@ class BoundModel(Source):
         sites = natural.sites(first, None)
         program = natural._called(new.args, new.kwargs) if new.args or new.kwargs else natural
         kept = [name for name, site in sites.items() if is_latent(site)]
+        if new.variables:
+            offered = [x for x, site in program.propose(0).items() if site["type"] in _VALUED]
+            require_known(new.variables, offered, "variables")
         lengths: dict[str, slice] = {}
         if program is not natural:
             # What was imputed belongs to the fitted gaps.
@@ -175,8 +182,8 @@ class BoundModel(Source):
             return {name: draw[name][lengths.get(name, ...)] for name in kept}
 
         def again(key: Array, draw: Position) -> Position:
-            observed = observed_sites(sites)
-            return program._simulated(key, latents(draw), None, sites, observed, is_fitted=True)
+            wanted = new.variables or observed_sites(sites)
+            return program._simulated(key, latents(draw), None, sites, wanted, is_fitted=True)
 
         if program is not natural:
             program._require_valid_indices(latents(first))
@@ -254,3 +261,17 @@ class BoundModel(Source):
             if isinstance(self.call.arguments.get(name), np.ndarray | jax.Array | Columns):
                 call.arguments[name] = unfix(clean_data(value))
         return replace(self, call=call)
+
+
+def _constants(arguments: Mapping[str, Any], observed: Position) -> dict[str, np.ndarray]:
+    """The arrays among a model's arguments that are no observations, each under its last name."""
+    found = {}
+    for path, leaf in jax.tree.leaves_with_path(as_arrays(dict(arguments), "data")):
+        is_array = isinstance(leaf, np.ndarray | jax.Array) and not is_key(leaf)
+        if is_array and not any(is_same(np.asarray(leaf), x) for x in observed.values()):
+            name = jax.tree_util.keystr(path[-1:], simple=True)
+            is_free = name.isidentifier() and name not in found
+            found[name if is_free else jax.tree_util.keystr(path, simple=True, separator=".")] = (
+                leaf
+            )
+    return jax.tree.map(np.asarray, found)

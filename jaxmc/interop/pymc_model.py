@@ -1,6 +1,6 @@
 """Read a PyMC model as the arguments of `sample`."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmc.core.pytrees import collector_paused
+from jaxmc.core.variables import require_known
 from jaxmc.interop.pymc_graphs import fixed, shape_of
 from jaxmc.interop.pymc_program import Position, PymcProgram
 from jaxmc.interop.starts import ATTEMPTS, feasible_start, scattered
@@ -18,7 +19,6 @@ from jaxmc.model.coordinates import Coordinates
 from jaxmc.model.target import Target
 
 
-@collector_paused()
 def from_pymc(model: Any) -> dict[str, Any]:
     """Keyword arguments for `sample`, as in `sample(key, **from_pymc(model))`.
 
@@ -33,28 +33,46 @@ def from_pymc(model: Any) -> dict[str, Any]:
         raise ImportError("from_pymc needs PyMC: pip install pymc") from error
     if not isinstance(model, pymc.Model):
         raise TypeError(f"from_pymc takes a pymc.Model, but got {model!r}.")
+    return read_pymc(model, model.deterministics)
+
+
+@collector_paused()
+def read_pymc(model: Any, deterministics: Sequence[Any]) -> dict[str, Any]:
+    """The arguments of `sample`, for draws that hold these deterministics."""
     if not model.free_RVs:
         raise ValueError("The model has no free variable: every one in it is observed.")
     found = {rv: _constraint(model, rv) for rv in model.free_RVs}
     mapped = {rv: model.rvs_to_transforms[rv] for rv, each in found.items() if each is None}
-    program = PymcProgram(model, mapped, model.deterministics)
+    program = PymcProgram(model, mapped, deterministics)
     declared = {rv.name: each for rv, each in found.items() if each is not None}
     target, first = Target(program, None, declared), _start_function(model, mapped)(0)
     return {
         "log_density": program,
         "init": feasible_start(target, first, _other_starts(model, mapped, target, first)),
         "constraints": declared,
-        "keep": program.values if mapped or model.deterministics else None,
+        "keep": program.values if mapped or deterministics else None,
     }
 
 
+def pymc_start(call: Mapping[str, Any], initvals: Mapping[Any, Any]) -> Position:
+    """The `init` of a model that has been read, with these natural values by variable or name."""
+    model = call["log_density"].model
+    named = {getattr(key, "name", key): value for key, value in initvals.items()}
+    require_known(named, call["init"], "initvals")
+    mapped = [rv for rv in model.free_RVs if rv.name not in call["constraints"]]
+    overrides = {model[name]: value for name, value in named.items()}
+    return _start_function(model, mapped, overrides=overrides)(0)
+
+
 def _start_function(
-    model: Any, mapped: Collection[Any], strategy: str = "support_point"
+    model: Any, mapped: Collection[Any], strategy: str = "support_point", overrides: Any = None
 ) -> Callable[[int], Position]:
     """PyMC's start for a seed, with the variables in `mapped` unconstrained."""
     from pymc.initial_point import make_initial_point_fn
 
-    prepare = partial(make_initial_point_fn, model=model, default_strategy=strategy)
+    prepare = partial(
+        make_initial_point_fn, model=model, default_strategy=strategy, overrides=overrides
+    )
     natural = prepare(return_transformed=False)
     if not mapped:
         return natural

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
@@ -21,6 +22,8 @@ from jaxmc.model.source import Annotations, Inputs, LogDensities, MapDraws, Sour
 Position = dict[str, Any]
 
 _IMPROPER = ("FlatRV", "HalfFlatRV", "ICARRV")
+# PyTensor interprets this many operations in about the time that it takes to compile a graph.
+_MOST_INTERPRETED = 4e5
 
 
 class PymcProgram(Source):
@@ -223,15 +226,19 @@ class PymcProgram(Source):
         values = [np.asarray(draws[rv.name], rv.dtype) for rv in kept]
         # A variable with missing entries is whole only as a deterministic of its two parts.
         whole = [x for x in model.deterministics if set(ancestors([x])) & set(model.observed_RVs)]
-        if not (wanted := [*model.observed_RVs, *whole]):
+        require_known(
+            new.variables, [x.name for x in (*model.basic_RVs, *model.deterministics)], "variables"
+        )
+        if not (wanted := [model[name] for name in new.variables] or [*model.observed_RVs, *whole]):
             return {}
         # PyMC's own predictive sampler chooses which variables to redraw, differently by release.
         with self._with_data(**new.kwargs) as pymc:
             forward = partial(pymc.compile, kept, wanted, _seed(key), on_unused_input="ignore")
-            if new.kwargs:
+            simulate, lead = forward(mode="FAST_COMPILE"), jax.tree.leaves(draws)[0].shape[:2]
+            if math.prod(lead) * len(simulate.maker.fgraph.apply_nodes) > _MOST_INTERPRETED:
                 # PyTensor's Python code refuses an index out of range, and its numba code does not.
-                forward(mode="FAST_COMPILE")(*(x[0, 0] for x in values))
-            simulate, lead = forward(), jax.tree.leaves(draws)[0].shape[:2]
+                simulate(*(x[0, 0] for x in values))
+                simulate = forward()
             drawn = [simulate(*(x[index] for x in values)) for index in np.ndindex(lead)]
         columns = zip(wanted, zip(*drawn, strict=True), strict=True)
         return {x.name: np.reshape(each, lead + np.shape(each[0])) for x, each in columns}

@@ -79,7 +79,8 @@ class Leaping(Wrapper):
                 return self, None
             starts = finite_or_zero(states.coordinates)
             wide = starts.mean(1), jnp.maximum(starts.std(1), _LEAST_WIDE_SCALE)
-            return Leaping(self.kernel, *(jnp.stack([x, x]) for x in wide)), None
+            centres, scales = (jnp.stack([x, x]) for x in wide)
+            return replace(self, centres=centres, scales=scales), None
 
         def update(self: Leaping, memory: Memory, seen: Observation) -> tuple[Leaping, Memory]:
             # One step of EM for the Student-t, whose weights ignore chains on the plateau.
@@ -91,6 +92,6 @@ class Leaping(Wrapper):
             rate = jnp.where(seen.clock.searching, 1, _LEARNING_RATE)
             centres = self.centres.at[0].add(rate * shift * scale)
             scales = self.scales.at[0].multiply(jnp.clip(stretch, 0.1, 10) ** rate)
-            return Leaping(self.kernel, centres, scales), memory
+            return replace(self, centres=centres, scales=scales), memory
 
         return chain(nested(self.kernel.tuner(target, position)), Tuner(init, update))

@@ -41,13 +41,14 @@ class Inputs(NamedTuple):
     """What to predict for.
 
     `redraw` names variables that come from their prior, and `reuse` those that come from the fit,
-    whatever has changed.
+    whatever has changed. `variables` names the sites to give, if not the observed ones.
     """
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     redraw: frozenset[str]
     reuse: frozenset[str] = frozenset()
+    variables: tuple[str, ...] = ()
 
 
 class Source:

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxmc.checks.export import Export
 from jaxmc.core.arguments import optional_count, require_positive
 from jaxmc.core.pytrees import PyTree, default_float, is_key, is_traced, on_host
 from jaxmc.kernels.base import Kernel, Spec
@@ -160,7 +161,10 @@ def read_chains(model: Model, num_chains: Any) -> int | None:
 
 @dataclass(frozen=True)
 class Request:
-    """The options of a call. None means that the caller left one to the defaults."""
+    """The options of a call. None means that the caller left one to the defaults.
+
+    A run for `fit` has an `export`, whose draws must pass ArviZ's checks too.
+    """
 
     num_chains: int | None = None
     num_warmup: int | None = None
@@ -174,6 +178,7 @@ class Request:
     progress: bool | None = None
     checkpoint: Any = None
     save_warmup: bool = False
+    export: Export | None = None
 
     def __post_init__(self) -> None:
         require_positive("target_ess", self.target_ess)
@@ -196,7 +201,7 @@ class Request:
         return self.mesh.size if self.mesh else 1
 
     def settings(self, model: Model, spec: Spec, num_chains: int) -> Settings:
-        is_open = self.num_warmup is None
+        is_open = self.num_warmup is None or bool(self.export and self.num_warmup)
         settings = Settings(
             num_chains=num_chains,
             group_size=spec.group_size,

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxmc.checks import symmetry, warmup
 from jaxmc.checks.effective_draws import ReadDraws
+from jaxmc.checks.export import Export
 from jaxmc.checks.problems import FATAL, Verdict, centred_check
 from jaxmc.checks.states import bad_gradient, gradient_checks, infinite_density
 from jaxmc.core.fingerprints import Traced
@@ -45,7 +46,10 @@ _PATIENCE = 2
 class Examiner:
     """`verdict` is that on the run as it was when it last reached its goal."""
 
-    def __init__(self, executor: Executor, model: Model, budget: Budget) -> None:
+    def __init__(
+        self, executor: Executor, model: Model, budget: Budget, export: Export | None = None
+    ) -> None:
+        self._export = export
         self._executor, self._model, self._budget = executor, model, budget
         self.inspector = Inspector(executor, model)
         self.verdict: Verdict | None = None
@@ -155,7 +159,9 @@ class Examiner:
         """What is found now is reported and not raised, so that the draws are not lost."""
         run, count = self.inspector.inspect(run), int(run.moments.count)
         with one_blas_thread():
-            self.verdict = verdict = self._explained(run, lambda: sink and sink.contents(count)[0])
+            verdict = self._explained(run, read_draws := lambda: sink and sink.contents(count)[0])
+            verdict, shortfall = self._with_export_judged(verdict, read_draws)
+            self.verdict = verdict
             run = verdict.run
             findings = self._findings(*(Finding(x.kind, x.remedy) for x in verdict.problems))
         if count >= self._budget.most:
@@ -177,7 +183,22 @@ class Examiner:
             has_long_tails=bool(verdict.has_long_tails().any()),
             are_tails_tameable=verdict.has_tameable_tails(),
             is_split=verdict.is_split(),
+            shortfall=shortfall,
         )
+
+    def _with_export_judged(self, verdict: Verdict, read_draws: ReadDraws) -> tuple[Verdict, float]:
+        """Chains that have not mixed, or are in several copies of a mode, already say so."""
+        is_unmixed = any(
+            x.remedy in (Remedy.WARM_UP, Remedy.MORE_DRAWS) or x.kind == symmetry.SYMMETRY
+            for x in verdict.problems
+        )
+        if self._export is None or is_unmixed:
+            return verdict, 0.0
+        check, shortfall = self._export.judge(read_draws(), verdict.least_ess())
+        if check.severity <= 1:
+            return verdict, 0.0
+        run = replace(verdict.run, checks=(*verdict.run.checks, check))
+        return Verdict(run, verdict.settings, verdict.layout, read_draws), shortfall
 
     def _explained(self, run: Run, read_draws: ReadDraws) -> Verdict:
         """The verdict, once the model has been asked what may be behind the problems."""

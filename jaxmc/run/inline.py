@@ -46,7 +46,7 @@ def sample_inline(model: Model, noise: Noise, request: Request) -> Result:
                 f"{name}= needs the host, so it cannot be used under jit, vmap or grad."
             )
     with on_devices(request.mesh), precision(request.is_double):
-        setup = set_up(model, noise, request.num_chains, request.mesh)
+        setup = set_up(model, noise, request.num_chains, request)
         settings = request.settings(model, setup.spec, setup.num_chains)
         executor = Executor(setup, settings)
         executor.require_memory()

@@ -88,6 +88,7 @@ class Findings:
         has_long_tails: Whether some standard deviation is known poorly.
         are_tails_tameable: Whether more draws would settle it.
         is_split: Whether the chains are in separate modes, which no more steps will join.
+        shortfall: By what factor more draws would let an export pass ArviZ's checks.
     """
 
     faults: tuple[Finding, ...] = ()
@@ -97,6 +98,7 @@ class Findings:
     has_long_tails: bool = False
     are_tails_tameable: bool = False
     is_split: bool = False
+    shortfall: float = 0.0
 
     def kinds(self, *remedies: Remedy) -> list[str]:
         return sorted({fault.kind for fault in self.faults if fault.remedy in remedies})
@@ -238,6 +240,8 @@ def _further(run: Status, findings: Findings, budget: Budget) -> WarmUp | Draw |
         return None
     if mending := _mending(run, findings, budget, work_per_draw):
         return mending
+    if findings.shortfall > 1:
+        return Draw(_grown(run, findings.shortfall), "R-hat")
     # The ESS of a long-tailed variable grows too erratically to be chased.
     affordable = 0 if findings.has_long_tails else findings.ess * spare_draws / run.num_draws
     # The ESS of a tail may be half that of a mean.
@@ -284,6 +288,10 @@ def _towards_ess(run: Status, findings: Findings, wanted: float) -> Draw | None:
         return Draw(2 * run.num_draws)
     if not findings.ess < wanted:
         return None
+    goal = _grown(run, wanted / max(findings.ess, 1))
+    return Draw(goal, f"ESS {findings.ess:,.0f} of {wanted:,.0f}")
+
+
+def _grown(run: Status, shortfall: float) -> int:
     # A tenth more than the estimate asks for saves most second extensions.
-    growth = min(max(1.1 * wanted / max(findings.ess, 1), _LEAST_GROWTH), _MOST_GROWTH)
-    return Draw(math.ceil(growth * run.num_draws), f"ESS {findings.ess:,.0f} of {wanted:,.0f}")
+    return math.ceil(min(max(1.1 * shortfall, _LEAST_GROWTH), _MOST_GROWTH) * run.num_draws)

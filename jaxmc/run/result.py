@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxmc import diagnostics
 from jaxmc.checks.problems import FATAL, Verdict
+from jaxmc.core.arguments import optional_count
 from jaxmc.core.pytrees import (
     PyTree,
     instances,
@@ -30,7 +31,8 @@ from jaxmc.run.config import Model
 from jaxmc.state.layout import Layout, restricted, unwrapped
 from jaxmc.state.run import Run, Settings
 from jaxmc.storage import store
-from jaxmc.storage.observations import Posterior
+from jaxmc.storage.arviz_groups import Selection, arviz_data
+from jaxmc.storage.observations import Posterior, Thinning
 from jaxmc.storage.schema import Saved
 
 #: The class of a result, by that of its kernel, where it is not `Result`.
@@ -288,6 +290,8 @@ class Result:
         *args: Any,
         redraw: str | Sequence[str] = (),
         reuse: str | Sequence[str] = (),
+        variables: str | Sequence[str] | None = None,
+        max_draws: int | None = None,
         **kwargs: Any,
     ) -> dict[str, Any]:
         """The observed sites of a NumPyro or PyMC model, drawn again for every draw.
@@ -302,10 +306,16 @@ class Result:
         Args:
             redraw: Variables to draw from their prior, given the rest, as for new groups.
             reuse: Variables that keep their fitted draws, as for the fitted rows at other inputs.
+            variables: The sites to give instead, deterministic ones included.
+            max_draws: Thin every chain alike first, as `to_arviz` does.
         """
-        named = (frozenset([x] if isinstance(x, str) else x) for x in (redraw, reuse))
-        new = Inputs(args, kwargs, *named)
-        return self._posterior().predict(key, new)
+        redrawn, reused, wanted = (
+            [x] if isinstance(x, str) else x for x in (redraw, reuse, variables)
+        )
+        new = Inputs(
+            args, kwargs, frozenset(redrawn or ()), frozenset(reused or ()), tuple(wanted or ())
+        )
+        return self._posterior().thinned(max_draws).predict(key, new)
 
     def to_arviz(
         self,
@@ -316,10 +326,14 @@ class Result:
         posterior_predictive: PyTree = None,
         observed_data: PyTree = None,
         max_draws: int | None = None,
+        log_prior: Any = None,
+        predictions: PyTree = None,
+        constant_data: PyTree = None,
     ) -> Any:
         """The result as the installed ArviZ's container: InferenceData, or a DataTree from 1.0.
 
-        A NumPyro or PyMC model supplies the observed data, the coords and the dims.
+        A NumPyro or PyMC model supplies the observed and constant data, the coords and the dims.
+        A saved warm-up has groups of its own, and the verdict is in the posterior's attributes.
 
         Args:
             coords: Labels by dimension name.
@@ -330,13 +344,24 @@ class Result:
             posterior_predictive: Values from `predict`, or from `map_draws` with a key.
             observed_data: The observations, by the same names.
             max_draws: Thin every chain alike, to at most this many draws in all.
+            log_prior: Each variable's log prior, as `arviz.psense` needs, given likewise.
+            predictions: Values from `predict` for new inputs.
+            constant_data: The inputs that are no observations, by name.
         """
         groups = {
             "log_likelihood": log_likelihood,
+            "log_prior": log_prior,
             "posterior_predictive": posterior_predictive,
+            "predictions": predictions,
             "observed_data": observed_data,
+            "constant_data": constant_data,
         }
-        return self._posterior().export(groups, max_draws, coords, dims)
+        selection = Thinning(optional_count("max_draws", max_draws, 1))
+        return self._exported(selection, coords=coords, dims=dims, **groups)
+
+    def _exported(self, selection: Selection, **options: Any) -> Any:
+        posterior = self._posterior()
+        return arviz_data(posterior, on_host(self.run), self.problems, selection, **options)
 
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write the result as a Zarr folder that `jaxmc.load` and xarray open.

@@ -167,7 +167,7 @@ class Session:
         request = self.request
         # The default may have been another when an earlier run began.
         num_chains = request.num_chains or (earlier.settings.num_chains if earlier else None)
-        setup = set_up(self.model, self.noise, num_chains, request.mesh, request.target_ess or 0)
+        setup = set_up(self.model, self.noise, num_chains, request)
         if any(each.closes_over_tracers for each in setup.program.traces):
             raise TracedClosure("The model closes over a value from a JAX transformation.")
         if earlier and not earlier.is_same_call:
@@ -211,7 +211,12 @@ class Session:
         )
         deadline = Deadline(self._began, request.max_seconds or math.inf, may_hurry)
         return Loop(
-            executor, Examiner(executor, self.model, budget), budget, sink, checkpoint, deadline
+            executor,
+            Examiner(executor, self.model, budget, request.export),
+            budget,
+            sink,
+            checkpoint,
+            deadline,
         )
 
     def _start(self, loop: Loop) -> Run | StartOver:

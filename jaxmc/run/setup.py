@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from jaxmc.checks import scouts
 from jaxmc.core import cost
@@ -35,7 +34,7 @@ from jaxmc.model.target import Target
 from jaxmc.model.terms.interactions import with_indices_fixed
 from jaxmc.noise import Noise
 from jaxmc.rewrites import rewritten
-from jaxmc.run.config import Model
+from jaxmc.run.config import Model, Request
 from jaxmc.run.program import Program
 from jaxmc.run.sizing import chains_for, evaluation_work
 from jaxmc.state.layout import Shapes
@@ -69,23 +68,25 @@ class Setup:
 
 
 def set_up(
-    model: Model, noise: Noise, num_chains: int | None, mesh: Mesh | None = None, ess: float = 0
+    model: Model, noise: Noise, num_chains: int | None, request: Request | None = None
 ) -> Setup:
-    """Trace the user's functions as they behave now. `ess` is the call's goal, if it has one."""
+    """Trace the user's functions as they behave now. A request's goals bear on the chains."""
+    request = request or Request()
     data = model.target.data
     with _blaming(data):
         try:
-            return _set_up(model, data, noise, num_chains, mesh, ess)
+            return _set_up(model, data, noise, num_chains, request)
         except (TypeError, IndexError, ValueError):
             # Whole numbers in the data are traced like the rest, unless their values are needed.
             if same_structure(fix_integers(data), data):
                 raise
-            return _set_up(model, fix_integers(data), noise, num_chains, mesh, ess)
+            return _set_up(model, fix_integers(data), noise, num_chains, request)
 
 
 def _set_up(
-    model: Model, data: PyTree, noise: Noise, num_chains: int | None, mesh: Mesh | None, ess: float
+    model: Model, data: PyTree, noise: Noise, num_chains: int | None, request: Request
 ) -> Setup:
+    mesh, ess = request.mesh, request.target_ess or 0
     # Data on a device may be committed to another one than the run's.
     target = cast(on_host(model.target.replace(data=data)))
     example = model.start.example(target)
@@ -118,6 +119,7 @@ def _set_up(
         is_serial = not isinstance(target.function, Traced) or cost.is_serial(target.function.jaxpr)
         is_serial |= map_work > 0
         wanted = chains_for(spec, work, size, backend(), kept.bytes(), ess, is_serial)
+        wanted = request.export.sampled_chains(wanted) if request.export else wanted
         num_chains = -(-wanted // unit) * unit
         spec = spec_of(kernel, target, position, num_chains)
 

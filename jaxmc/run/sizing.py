@@ -102,4 +102,6 @@ def _default_budget(request: Request, spec: Spec, draw_bytes: int, work: float) 
     if request.num_chains is None and spec.least_chains < spec.num_chains:
         affordable = int(policy.SPARE_WORK / (work * _ASSUMED_EVALUATIONS))
         first = min(max(affordable, _SHORTEST, spec.num_draws // 5), usual)
+    if request.export and (least := request.export.num_draws):
+        first, most = max(first, least), max(most, 2 * least)
     return Budget(first, most, policy.DEFAULT_ESS, usual, work)

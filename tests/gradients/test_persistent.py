@@ -113,7 +113,9 @@ def test_probabilistic_pca_reaches_the_exact_optimum(key):
     values, vectors = np.linalg.eigh(xs.T @ xs / 256)
     best = vectors * np.r_[[values[:4].mean()] * 4, values[4:]] @ vectors.T
     found = weights @ weights.T + np.exp(2 * log_sd) * np.eye(6)
-    np.testing.assert_allclose(np.linalg.eigvals(np.linalg.solve(best, found)).real, 1, atol=0.03)
+    ratios = np.linalg.eigvals(np.linalg.solve(found, best)).real
+    # The log evidence of all the data is this far below its top. Half a unit is one standard error.
+    assert 256 * (ratios - 1 - np.log(ratios)).sum() / 2 < 0.25
 
 
 @pytest.mark.slow

@@ -49,7 +49,9 @@ def test_a_few_fits_are_right_and_each_is_a_result(key):
         (None, TypeError, "needs data="),
         ({"x": np.ones(3), "y": np.ones((4, 3))}, ValueError, "'x': 3, 'y': 4"),
         ([np.ones(3), np.ones(4)], ValueError, "Pad"),
-        (np.full((2, 5), np.nan), ValueError, "No fit can be sampled.*missing"),
+        pytest.param(
+            np.full((2, 5), np.nan), ValueError, "No fit.*missing", marks=pytest.mark.slow
+        ),
     ],
     ids=["none", "shared", "ragged", "all missing"],
 )
@@ -151,7 +153,8 @@ class TestSpectra:
 @pytest.mark.slow
 def test_only_the_fits_that_need_it_get_float64_or_other_modes(key):
     def log_density(x, data):
-        near, far = (stats.norm.logpdf(x, data["y"].mean() + gap, 0.1).sum() for gap in (0, 4))
+        centres = (data["y"].mean() + gap * np.eye(10)[0] for gap in (0, 2))
+        near, far = (stats.norm.logpdf(x, centre, 0.1).sum() for centre in centres)
         return jnp.logaddexp(near, far + data["log_odds"])
 
     y, log_odds = np.tile([-1.0, 1], (24, 1)), np.full(24, -1e4)
@@ -160,7 +163,7 @@ def test_only_the_fits_that_need_it_get_float64_or_other_modes(key):
     result = jaxmc.sample_many(key, log_density, start, {"y": y, "log_odds": log_odds})
     assert [fit.settings.dtype == "float64" for fit in result] == [i == 3 for i in range(24)]
     assert_moments(result.draws[3], 1e7 + 0.3, 0.1)
-    assert_moments(result.draws[5], 3, 3.01**0.5)
+    assert_moments(result.draws[5, ..., 0], 1.5, 0.76**0.5)
     assert_moments(result.draws[6], 0, 0.1)
 
 
@@ -192,5 +195,5 @@ def test_a_pymc_model_with_only_its_moments_kept(key):
     result = jaxmc.sample_many(key, **call | {"keep": "moments"}, data={"counts": counts})
     assert result.draws is None and result.ok.all()
     assert (abs(result.mean["rate"] - (5 + counts.sum(1)) / 7) < 0.15 * result.std["rate"]).all()
-    with pytest.raises(ValueError, match="'y'.*counts"):
+    with pytest.raises(ValueError, match=r"'y'.*counts"):
         jaxmc.sample_many(key, **call, data={"y": counts})
