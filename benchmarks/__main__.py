@@ -14,14 +14,25 @@ from benchmarks.options import Options
 from benchmarks.timing import NUM_CORES
 
 DEFAULT_SUITES = (
-    *("steps", "scaling", "posteriors", "answer", "compiled", "large", "gibbs", "sites"),
-    *("batches", "ensemble", "long", "checks", "variates", "summary", "funnels", "rows"),
-    *("rewrites", "growth", "geometry", "evidence"),
+    *("corpus", "batches", "evidence", "posteriors", "large", "steps", "gibbs", "sites"),
+    *("ensemble", "variates", "scaling", "long", "summary"),
 )
 SUITES = (*DEFAULT_SUITES, "gpu")
 # These two time functions rather than samplers, and take no options.
 STANDALONE = ("variates", "summary")
-PACKAGES = ("jaxmc", "jax", "jaxlib", "numpy", "numpyro", "blackjax", "nutpie", "emcee", "arviz")
+PACKAGES = (
+    "jaxmc",
+    "jax",
+    "jaxlib",
+    "numpy",
+    "numpyro",
+    "blackjax",
+    "nutpie",
+    "stanli",
+    "pymc",
+    "emcee",
+    "arviz",
+)
 
 
 def parse_arguments() -> tuple[list[str], Options]:
@@ -32,7 +43,6 @@ def parse_arguments() -> tuple[list[str], Options]:
     add("--only", action="append", default=[], metavar="NAME", help="one case; may be repeated")
     add("--quick", action="store_true", help="run only the main peer of each suite")
     add("--keys", type=int, metavar="N", help="check answers for N keys, with no peers")
-    add("--baseline", type=Path, metavar="PATH", help="a checkout to set suite rewrites against")
     add(
         "--references",
         type=Path,
@@ -48,14 +58,9 @@ def parse_arguments() -> tuple[list[str], Options]:
     if given.keys is not None and given.keys < 1:
         parser.error("--keys must be at least 1")
     options = Options(
-        given.posteriordb,
-        given.references,
-        tuple(given.only),
-        given.quick,
-        given.keys,
-        given.baseline,
+        given.posteriordb, given.references, tuple(given.only), given.quick, given.keys
     )
-    checks = ["posteriors", "large", "funnels"]
+    checks = ["posteriors", "large", "corpus"]
     return given.suites or (checks if given.keys else list(DEFAULT_SUITES)), options
 
 

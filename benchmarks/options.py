@@ -17,7 +17,6 @@ class Options:
     only: tuple[str, ...]
     quick: bool
     keys: int | None
-    baseline: Path | None = None
 
     def select(self, cases: Mapping[str, T]) -> dict[str, T]:
         return {name: case for name, case in cases.items() if not self.only or name in self.only}

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from jaxmc.core.variables import require_known
 from jaxmc.plot import canvas
@@ -21,13 +21,13 @@ def ranks(outcome: Any, variable: str | None = None, *, ax: Axes = None) -> Axes
     if not (found := getattr(outcome, "ranks", None)):
         raise TypeError("plot.ranks takes what jaxmc.testing.calibration returned.")
     if variable is None:
-        variable = min(found, key=lambda name: stats.kstest(found[name], "uniform").pvalue)
+        variable = min(found, key=lambda name: scipy.stats.kstest(found[name], "uniform").pvalue)
     require_known([variable], found, "variable")
     values = found[variable]
     bins = int(np.clip(len(values) // _RANKS_PER_BIN, 2, _MOST_BINS))
     counts, edges = np.histogram(values, bins, (0, 1))
     ax = canvas.new_axes() if ax is None else ax
-    low, high = stats.binom.interval(_COVERAGE, len(values), 1 / bins)
+    low, high = scipy.stats.binom.interval(_COVERAGE, len(values), 1 / bins)
     ax.axhspan(low, high, color=canvas.GUIDE, alpha=0.25, lw=0, label="uniform")
     ax.stairs(counts, edges, fill=True, color=canvas.DRAWS, alpha=0.6, label="ranks")
     return canvas.finish(ax, f"rank of the true {variable} among the draws", "replicates")

@@ -9,7 +9,6 @@ import pytest
 from jax.scipy import stats
 
 import jaxmc
-from benchmarks.models import datasets
 from jaxmc import diagnostics
 from jaxmc.checks.problems import Verdict
 from jaxmc.model.findings import Remedy
@@ -182,7 +181,9 @@ def test_a_metric_grows_to_many_stiff_directions(key, tmp_path):
     def log_density(w, data):
         return -(((data["y"] - data["X"] @ w) ** 2).sum() + w @ w / 100) / 2
 
-    data = datasets.wide(None)
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(100, 500))
+    data = {"X": X, "y": X @ rng.normal(size=500) + rng.normal(size=100)}
     result = jaxmc.sample(key, log_density, np.zeros(500), data=data)
     assert result.kernel.metric.stretch.size > 100 and result.stats["num_gradients"].mean() < 60
     covariance = np.linalg.inv(data["X"].T @ data["X"] + np.eye(500) / 100)

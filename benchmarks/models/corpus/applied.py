@@ -176,3 +176,29 @@ def sparse_regression(posteriordb: Path) -> Any:
     rng = np.random.default_rng(8)
     x = rng.normal(size=(100, 500))
     return model, {"x": x, "y": x[:, :5] @ [3, -2, 1.5, 1, 0.5] + rng.normal(size=100)}
+
+
+def compositions(posteriordb: Path) -> Any:
+    import pymc as pm
+
+    rng = np.random.default_rng(7)
+    totals, shares = rng.integers(20_000, 80_000, 60), rng.dirichlet(np.ones(12))
+    counts = np.array([rng.multinomial(total, rng.dirichlet(60 * shares)) for total in totals])
+    with pm.Model() as model:
+        concentration = pm.Dirichlet("share", np.ones(12)) * pm.LogNormal("total", 3, 2)
+        pm.DirichletMultinomial("y", totals, concentration, observed=counts)
+    return model
+
+
+def million_rows(posteriordb: Path) -> Any:
+    import numpyro.distributions as d
+    from numpyro import sample
+
+    def model(r):
+        logits = r["x"] @ sample("b", d.Normal(0, 2).expand([10]))
+        sample("y", d.Bernoulli(logits=logits), obs=r["y"])
+
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1_000_000, 10))
+    y = (rng.logistic(size=len(x)) < x @ rng.normal(size=10) / 2).astype(int)
+    return model, {"x": x, "y": y}
