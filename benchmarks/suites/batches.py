@@ -1,76 +1,108 @@
-"""Samplers inside JAX programs: 1,000 data sets in one call, and the cost of a gradient."""
+"""Samplers inside pipelines: 10,000 fits, chains in a training loop, and the cost of a gradient."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.scipy import stats
 
 import jaxmc
 from benchmarks import peers, tables
-from benchmarks.models import textbook
-from benchmarks.models.model import Data, Moments, Position, compare, moments
+from benchmarks.models import spectra, textbook
+from benchmarks.models.model import Data, Position
 from benchmarks.options import Options
-from benchmarks.scoring import Score, score
-from benchmarks.timing import time_in_turns, time_jitted
+from benchmarks.peers import pipelines
+from benchmarks.processes import in_new_process, peak_megabytes
+from benchmarks.scoring import worst_ess
+from benchmarks.timing import time_in_turns, time_once
+from jaxmc import diagnostics
 
-NUM_DATA_SETS, NUM_ROWS, NUM_COEFFICIENTS = 1000, 30, 3
-# The worst of 4,000 variables is right only at an ESS of several thousand. Both samplers keep
-# the same number of draws; NumPyro takes them from one chain, so that it warms up only once.
-NUM_CHAINS, NUM_DRAWS, NUMPYRO_WARMUP = 32, 500, 500
-
-
-def regression_log_density(p: Position, data: Data) -> jax.Array:
-    return stats.norm.logpdf(data["y"], data["X"] @ p["beta"], p["sigma"]).sum()
+NUM_PIXELS, NUM_PILOT_PIXELS, NUM_PILOT_DRAWS = 10_000, 250, 1000
+NUM_DATA, NUM_LOOP_STEPS, NUM_WATCHED = 256, 500, 16
+LATENT_SIZES = {2: 5, 5: 20, 16: 64}
 
 
-def simulate_regressions() -> tuple[Data, Moments]:
-    """Data sets of very different scales, with the exact moments of (beta, sigma) in each."""
+def median_ess(draws: Position) -> float:
+    """Over the pixels, of the least bulk or tail ESS of draws shaped (pixel, chain, draw)."""
+    columns = [np.moveaxis(x[:1000], 0, 2) for x in draws.values()]
+    each = [ess(x) for x in columns for ess in (diagnostics.ess_bulk, diagnostics.ess_tail)]
+    return float(np.median(np.nan_to_num(np.min(each, 0))))
+
+
+def fit_spectra(count: int, num_nuts_draws: int | None) -> dict[str, Any]:
+    """With jaxmc, or with so many draws of BlackJAX's NUTS, which has no verdict."""
+    arguments = spectra.arguments(count)
+    if num_nuts_draws is None:
+        call = partial(jaxmc.sample_many, jax.random.key(0), **arguments, progress=False)
+        result, seconds, _ = time_once(call)
+        draws, is_ok = result.draws, result.ok
+    else:
+        call = pipelines.nuts_on_spectra(arguments["data"], num_nuts_draws)
+        (draws, seconds, _), is_ok = time_once(call), np.ones(count, bool)
+    peak, is_wrong = peak_megabytes(), spectra.are_wrong(draws["centre"], arguments["data"])
+    return {
+        "sampler": "BlackJAX NUTS" if num_nuts_draws else "jaxmc",
+        "seconds, with compiling": seconds,
+        "peak MB": peak,
+        "median ESS": median_ess(draws),
+        "ok, %": 100 * is_ok.mean(),
+        "ok and wrong, %": 100 * (is_ok & is_wrong).mean(),
+    }
+
+
+def many_fits() -> list[dict[str, Any]]:
+    """An untimed pilot finds how many draws give the peer the same median ESS."""
+    ours = in_new_process(fit_spectra, NUM_PIXELS, None)
+    pilot = in_new_process(fit_spectra, NUM_PILOT_PIXELS, NUM_PILOT_DRAWS)
+    num_draws = round(NUM_PILOT_DRAWS * ours["median ESS"] / pilot["median ESS"])
+    return [ours, in_new_process(fit_spectra, NUM_PIXELS, num_draws)]
+
+
+def factor_log_density(z: jax.Array, data: tuple[jax.Array, jax.Array]) -> jax.Array:
+    loadings, x = data
+    return -(z @ z + ((x - loadings @ z) ** 2).sum()) / 2
+
+
+def loop_cost(num_latent: int, num_observed: int) -> dict[str, Any]:
+    """A chain for each datum of a factor model. The last draws are set against the exact answer."""
     rng = np.random.default_rng(0)
-    X = rng.normal(size=(NUM_DATA_SETS, NUM_ROWS, NUM_COEFFICIENTS))
-    X[..., 0] = 1
-    signal = np.einsum("snk,sk->sn", X, rng.normal(size=(NUM_DATA_SETS, NUM_COEFFICIENTS)))
-    y = rng.normal(signal, rng.lognormal(0, 1, (NUM_DATA_SETS, 1)))
-    mean, sd = textbook.flat_regression_moments(X, y)
-    return {"X": X, "y": y}, (mean.ravel(), sd.ravel())
+    loadings = rng.normal(size=(num_observed, num_latent)) / 2
+    xs = rng.normal(size=(NUM_DATA, num_latent)) @ loadings.T
+    xs += rng.normal(size=xs.shape)
+    precision = np.eye(num_latent) + loadings.T @ loadings
+    means = np.linalg.solve(precision, loadings.T @ xs.T).T
+    # The peer is given the exact posterior's scale, and stops short of half a period in it.
+    step_size = 0.45 / np.sqrt(np.linalg.eigvalsh(precision)[-1])
 
+    def loop(init: Callable, step: Callable, data: Any, key: jax.Array) -> Any:
+        def sweep(states: Any, key: jax.Array) -> Any:
+            keys = jax.random.split(key, NUM_DATA)
+            states = jax.vmap(step, (0, 0, (None, 0)))(keys, states, data)
+            return states, states.position.reshape(NUM_DATA, -1)[:NUM_WATCHED]
 
-def fit_with_jaxmc(key: jax.Array, data: Data) -> Position:
-    return jaxmc.sample(
-        key,
-        regression_log_density,
-        {"beta": jnp.zeros(NUM_COEFFICIENTS), "sigma": 1.0},
-        data=data,
-        constraints={"sigma": jaxmc.positive},
-        num_chains=NUM_CHAINS,
-        num_draws=NUM_DRAWS,
-    ).draws
+        keys = jax.random.split(key, NUM_DATA + NUM_LOOP_STEPS)
+        start = jax.vmap(init, (0, None, (None, 0)))(keys[:NUM_DATA], jnp.zeros(num_latent), data)
+        return lax.scan(sweep, start, keys[NUM_DATA:])[1]
 
-
-def fit_with_numpyro(key: jax.Array, data: Data) -> Position:
-    from numpyro.infer import MCMC, NUTS
-
-    def natural(flat: jax.Array) -> Position:
-        return {"beta": flat[..., :-1], "sigma": jnp.exp(flat[..., -1])}
-
-    kernel = NUTS(potential_fn=lambda flat: -regression_log_density(natural(flat), data) - flat[-1])
-    num_draws = NUM_CHAINS * NUM_DRAWS
-    mcmc = MCMC(kernel, num_warmup=NUMPYRO_WARMUP, num_samples=num_draws, progress_bar=False)
-    mcmc.run(key, init_params=jnp.zeros(NUM_COEFFICIENTS + 1))
-    return natural(mcmc.get_samples(group_by_chain=True))
-
-
-def score_fits(fits: dict[str, Callable]) -> dict[str, Score]:
-    data, exact = simulate_regressions()
-    keys, scores = jax.random.split(jax.random.key(0), NUM_DATA_SETS), {}
-    for name, fit in fits.items():
-        timed = time_jitted(jax.vmap(fit), keys, jax.device_put(data))
-        values = np.concatenate([timed.value["beta"], timed.value["sigma"][..., None]], -1)
-        values = np.moveaxis(values, 0, 2).reshape(*values.shape[1:3], -1)
-        scores[name] = score(values, timed, compare(moments(values), exact))
-    return scores
+    samplers = {
+        "jaxmc": jaxmc.persistent(factor_log_density, num_chains=1),
+        "BlackJAX": pipelines.five_step_hmc(factor_log_density, step_size),
+    }
+    data = jnp.asarray(loadings), jnp.asarray(xs)
+    runs = time_in_turns([partial(loop, *x) for x in samplers.values()], data, jax.random.key(0))
+    row: dict[str, Any] = {"latent numbers": num_latent}
+    for name, run in zip(samplers, runs, strict=True):
+        errors = (np.asarray(run.value)[100:] - means[:NUM_WATCHED]).swapaxes(0, 1)
+        whitened = errors @ np.linalg.cholesky(precision)
+        row[f"{name} µs"] = 1e6 * run.seconds / NUM_LOOP_STEPS
+        row[f"{name} compile s"] = run.compile_seconds
+        row[f"{name} ESS per step"] = float(worst_ess(errors) / errors[..., 0].size)
+        row[f"{name} rms, 1 if right"] = float(np.sqrt((whitened**2).mean()))
+    return row | {"jaxmc's speed": tables.format_ratio(runs[1].seconds / runs[0].seconds)}
 
 
 def poisson_gradient() -> tuple[Callable, Position, Data, np.ndarray]:
@@ -117,9 +149,10 @@ def gradient_cost(log_density: Callable, init: Position, data: Any, exact: Any) 
 
 
 def main(options: Options) -> None:
-    fits = {"jaxmc": fit_with_jaxmc}
-    if peers.installed("numpyro"):
-        fits["NumPyro NUTS"] = fit_with_numpyro
-    tables.compare(options.select({"regressions": fits}), score_fits)
+    if peers.installed("blackjax"):
+        for measure in options.select({"spectra": many_fits}).values():
+            tables.print_table(measure())
+        for sizes in options.select({"loop": LATENT_SIZES}).values():
+            tables.print_table([loop_cost(*pair) for pair in sizes.items()])
     cases = options.select({f.__name__: f for f in (poisson_gradient, regression_gradient)})
     tables.print_table([{"case": name} | gradient_cost(*case()) for name, case in cases.items()])

@@ -21,7 +21,7 @@ from benchmarks.processes import in_new_process
 from benchmarks.scoring import worst_ess
 from benchmarks.timing import time_once
 
-LIMIT_SECONDS = 45
+LIMIT_SECONDS = 60
 SAMPLERS = ("jaxmc", "NumPyro", "nutpie", "stanli")
 FIGURE = Path("build/corpus.png")
 

@@ -78,7 +78,7 @@ def fit(
     model = _model_in_context() if model is None else model
     is_bambi = is_instance(model, "bambi", "Model")
     is_numpyro = not (is_bambi or is_instance(model, "pymc", "Model"))
-    names = (var_names,) if isinstance(var_names, str) else var_names and tuple(var_names)
+    names = (var_names,) if isinstance(var_names, str) else tuple(var_names or ())
     export = Export(optional_count("chains", chains, 1), optional_count("draws", draws, 1))
     request = Request(
         num_warmup=optional_count("tune", tune, 0),
@@ -121,7 +121,7 @@ def _key_of(seed: Any) -> Any:
     if is_key(seed) or (isinstance(seed, jax.Array) and seed.shape == (2,)):
         return seed
     words = np.random.default_rng(seed).integers(2**32, size=2, dtype=np.uint32)
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
+    return jax.random.wrap_key_data(jax.device_put(words), impl="threefry2x32")
 
 
 def _arviz_options(given: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxmc.checks.problems import FATAL
 from jaxmc.core.cache import num_cores
 from jaxmc.core.pytrees import backend, one_blas_thread, precision
+from jaxmc.kernels.base import Kernel
 from jaxmc.many.attempts import Attempts
 from jaxmc.many.fits import Fits
 from jaxmc.many.folder import Folder, groups_at
@@ -100,7 +101,7 @@ class Driver:
             "options": hash_tree(str((tiles.settings.num_chains, tiles.num_draws, *options))),
         }
 
-    def _kernel_of(self, group: Group) -> object:
+    def _kernel_of(self, group: Group) -> Kernel | None:
         """Only a fit that was run alone has an identity of its own."""
         was_alone = bool(group.saved and group.saved.run.identity)
         return (self._fits if was_alone else self._attempts.tiles(self._is_double)).model.kernel
@@ -136,7 +137,7 @@ class Driver:
 
     def _require_some_start(self, groups: list[Group], is_last: bool) -> None:
         """If every fit so far is refused, the fault is the model's, and is raised."""
-        verdicts = [(i, x) for group in groups for i, x in zip(group.indices, group.problems)]  # noqa: B905
+        verdicts = [x for group in groups for x in zip(group.indices, group.problems, strict=True)]
         is_refused = all(any(x.kind in FATAL for x in problems) for _, problems in verdicts)
         if self._has_sampled or not is_refused:
             return

@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -56,7 +56,7 @@ class ManyResult:
             if self.mean is None:
                 self._allocate(arrays)
             wholes = (self.draws, self.stats, self.mean, self.std)
-            filled = jax.tree.map(lambda *x: _filled(*x, group.indices), wholes, arrays)
+            filled = jax.tree.map(partial(_filled, group.indices), wholes, arrays)
             self.draws, self.stats, self.mean, self.std = filled
             self._places[group.indices, 0] = len(self._groups)
             self._places[group.indices, 1] = np.arange(len(group.indices))
@@ -192,7 +192,7 @@ def load_many(path: str | os.PathLike[str]) -> ManyResult:
     return result
 
 
-def _filled(whole: np.ndarray, part: np.ndarray, indices: np.ndarray) -> np.ndarray:
+def _filled(indices: np.ndarray, whole: np.ndarray, part: np.ndarray) -> np.ndarray:
     """One fit in float64 widens the arrays of all."""
     whole = whole.astype(np.promote_types(whole.dtype, part.dtype), copy=False)
     whole[indices] = part

@@ -118,8 +118,8 @@ class Tiles:
 
     def run(self, indices: np.ndarray, level: int) -> tuple[np.ndarray, Run | None, PyTree]:
         """Which of these fits have valid starts, and their runs and draws, led by the fit."""
-        start, sample, inspect = (program.result() for program in self._programs)
-        starts = on_host(start(*self._inputs(indices, level), None))
+        find_starts, sample, inspect = (program.result() for program in self._programs)
+        starts = on_host(find_starts(*self._inputs(indices, level), None))
         is_valid = np.isfinite(starts[1]).all(1)[: len(indices)]
         if not is_valid.any():
             return is_valid, None, None

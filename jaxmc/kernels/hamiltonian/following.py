@@ -39,7 +39,7 @@ _FAR_TOO_SHORT = 0.99
 class FollowingHmc(Hmc):
     def move(self, noise: Noise, target: Target, state: HmcState) -> tuple[HmcState, Info]:
         moved, info = super().move(noise, target, state)
-        assert moved.gradient is not None
+        assert moved.gradient is not None and state.gradient is not None
         secant = moved.coordinates - state.coordinates, moved.gradient - state.gradient
         return moved, Info(info.stats, secant)
 
@@ -71,9 +71,9 @@ class FollowingHmc(Hmc):
 def with_following_hmc(kernel: Kernel) -> Kernel:
     """The kernel with this one in place of each `hmc()` whose settings are all the defaults."""
     following = FollowingHmc(None, None, None, ("step_size", "metric"), "diagonal")
-    default = jax.tree.structure(hmc())
+    default: object = jax.tree.structure(hmc())
 
     def swapped(node: Any) -> Any:
-        return following if jax.tree.structure(node) == default else node
+        return following if default == jax.tree.structure(node) else node
 
     return jax.tree.map(swapped, kernel, is_leaf=lambda node: isinstance(node, AdaptiveHmc))
