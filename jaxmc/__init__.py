@@ -63,7 +63,7 @@ from jaxmc.sequential.result import SmcResult, smc
 if TYPE_CHECKING:
     from jaxmc import plot, testing
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "Check",

@@ -2,7 +2,7 @@
 
 import re
 import runpy
-from importlib.util import find_spec
+from itertools import filterfalse
 from pathlib import Path
 
 import matplotlib
@@ -33,11 +33,19 @@ ANSWERS = {
         "chosen.mean['beta']": "0.9268",
         "by_hand.mean['beta']": "0.9268",
     },
-    "diagnostics": {"bool(result.problems)": "True"},
+    "first-steps": {"result.mean['mean']": "4.4", "result.std['mean']": "3.3"},
+    "problems": {"bool(result.problems)": "True"},
+    "coming-from": {"again['y'].mean((0, 1))": "result.mean['line']"},
+    "batches": {
+        "fits.mean": "(5 + tables.sum(1)) / 7",
+        "centre": "3",
+        "results.mean": "(5 + tables[:10].sum(1)) / 7",
+    },
     "gradients": {
         "slope": "1 / 7",
         "change.value['shape']": "1 / 7",
-        "results.mean": "(5 + tables.sum(1)) / 7",
+        "evidence_slope": "jax.scipy.special.digamma(jnp.array([5.0, 30])) @ np.array([-1, 1])"
+        " + np.log(2 / 7)",
     },
     "long-runs": {"further.num_draws": "600", "streamed.draws['x']": "first.draws['x']"},
     "writing-a-kernel": {
@@ -55,36 +63,44 @@ def snippets(page):
     return re.findall(pattern, page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-def with_snippets():
-    for page in filter(snippets, PAGES):
-        yield pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * (page.stem != "README"))
+def needs_pymc(code):
+    return "import pymc" in code or "import bambi" in code
 
 
-@pytest.mark.parametrize("page", list(with_snippets()))
-@pytest.mark.slow
-def test_snippets_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    matplotlib.use("Agg")
+def run(blocks, answers):
     names = {"__name__": "__main__", "np": np}
-    for code in snippets(page):
-        if "import pymc" not in code:
-            exec(compile(code, page.name, "exec"), names)
-    pyplot.close("all")
-    for found, exact in ANSWERS.get(page.stem, {}).items():
+    for code in blocks:
+        exec(code, names)
+    for found, exact in answers.items():
         # That is 3.5 standard errors of an sd, at the least ESS of a default run.
         np.testing.assert_allclose(eval(found, names), eval(exact, names), rtol=0.07, err_msg=found)
 
 
+@pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.stem)
 @pytest.mark.slow
-@pytest.mark.skipif(not find_spec("pymc"), reason="PyMC is not installed")
-def test_the_pymc_example_gives_the_exact_posterior():
-    (code,) = [code for code in snippets(ROOT / "docs/coming-from.md") if "import pymc" in code]
-    checks = (
-        "assert list(result.draws) == ['rate'] and not result.problems\n"
-        "assert abs(result.mean['rate'] - 30 / 7) < 0.03\n"
-        "assert abs(result.std['rate'] - 30**0.5 / 7) < 0.03\n"
-    )
-    exec(code + checks, {})
+def test_snippets_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    matplotlib.use("Agg")
+    run(filterfalse(needs_pymc, snippets(page)), ANSWERS.get(page.stem, {}))
+    pyplot.close("all")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("page", "library", "answers"),
+    [
+        ("README.md", "pymc", {"idata.posterior['rate'].mean()": "30 / 7"}),
+        ("docs/coming-from.md", "pymc", {"result.std['rate']": "30**0.5 / 7"}),
+        (
+            "docs/coming-from.md",
+            "bambi",
+            {"idata.posterior['Intercept'].mean()": "np.polyfit(table['x'], table['y'], 1)[1]"},
+        ),
+    ],
+)
+def test_snippets_that_need_pymc_run(page, library, answers):
+    pytest.importorskip(library)
+    run([code for code in snippets(ROOT / page) if f"import {library}" in code], answers)
 
 
 def test_the_api_page_is_current():
@@ -95,9 +111,8 @@ def test_the_api_page_is_current():
 
 def test_every_kind_of_problem_is_explained():
     source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "jaxmc").rglob("*.py"))
-    page = (ROOT / "docs/diagnostics.md").read_text(encoding="utf-8")
-    table = page.split("## Kinds of problem")[1].split("\n## ")[0]
-    explained = set(re.findall(r"^\| `(\w+)`", table, re.MULTILINE))
+    page = (ROOT / "docs/problems.md").read_text(encoding="utf-8")
+    explained = set(re.findall(r"^\| `(\w+)`", page, re.MULTILINE))
     assert explained == {
         *re.findall(r'(?:Problem\(\s*|message, |kind=)"(\w+)"', source),
         *("failed_check", "symmetry"),
@@ -105,6 +120,11 @@ def test_every_kind_of_problem_is_explained():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+    for path, anchor in links:
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]

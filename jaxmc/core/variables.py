@@ -65,8 +65,9 @@ def quoted(names: Iterable[Any]) -> str:
 
 def listed(items: Iterable[Any], most: int = 8, name: Callable[[Any], str] = str) -> str:
     """The first few items in a sentence, and how many more there are."""
-    shown, more = (items := list(items))[:most], len(items) - most
-    return ", ".join(map(name, shown)) + f" and {more:,} more" * (more > 0)
+    items = list(items)
+    shown = ", ".join(map(name, items[:most]))
+    return f"{shown} and {len(items) - most:,} more" if len(items) > most else shown
 
 
 def describe(position: PyTree, most: int = 8) -> str:

@@ -16,6 +16,7 @@ from jaxmc.run.result import Result
 
 # The log evidence that may be left to gain: that of a fifth of a standard error in the parameters.
 _MOST_GAIN = 0.02
+_NUM_ERRORS = 4
 
 
 def judge_climb(
@@ -42,14 +43,14 @@ def judge_climb(
 
 
 def _still_moving(history: PyTree) -> tuple[Problem, ...]:
-    def marches(leaf: np.ndarray) -> bool:
+    def goes_straight(leaf: np.ndarray) -> bool:
         """Near an optimum noise turns a parameter back; far from one it goes straight."""
         late = leaf[-len(leaf) // 4 :]
         net, travelled = abs(late[-1] - late[0]), abs(np.diff(late, axis=0)).sum(0)
         return bool(((net > 0.8 * travelled) & (net > 0.01 * abs(late[-1] - leaf[0]))).any())
 
     pairs = zip(leaf_names(history), jax.tree.leaves(history), strict=True)
-    names = ", ".join(name for name, leaf in pairs if marches(leaf))
+    names = ", ".join(name for name, leaf in pairs if goes_straight(leaf))
     message = f"{names} had not stopped moving. Raise num_steps or the optimiser's learning rate."
     return (Problem("not_converged", message),) if names else ()
 
@@ -69,11 +70,13 @@ def _still_rising(
 
         return means_by_chain(slope, ahead(distance), posterior)
 
-    # A kink in the density is harmless here. Under jit it makes the bend NaN, and raises nothing.
+    # A kink in the density is harmless here. Under jit it only makes the curvature NaN.
     both = jax.jit(lambda distance: jax.jvp(slopes, (distance,), (jnp.ones(()),)))
-    slope, bend = map(Estimate, on_host(both(jnp.zeros(()))))
-    least_slope, most_bend = abs(slope.value) - 4 * slope.error, abs(bend.value) + 4 * bend.error
-    if not (least_slope > 0 and least_slope**2 > 2 * most_bend * _MOST_GAIN):
+    slope, curvature = map(Estimate, on_host(both(jnp.zeros(()))))
+    least_slope = abs(slope.value) - _NUM_ERRORS * slope.error
+    most_curvature = abs(curvature.value) + _NUM_ERRORS * curvature.error
+    # The top of a parabola is slope² / (2 curvature) higher.
+    if not (least_slope > 0 and least_slope**2 > 2 * most_curvature * _MOST_GAIN):
         return ()
     message = (
         "The evidence is still rising at the fitted parameters. Raise num_steps or num_chains, or "

@@ -1,4 +1,9 @@
-"""Notice an edge or a jump that moves with the inputs, which a derivative would miss."""
+"""Notice an edge or a jump that moves with the inputs, which a derivative would miss.
+
+The score identity sees only smooth changes at a fixed draw. So each draw is evaluated at a few
+inputs on either side of the given ones. An edge shows as a draw that leaves the support. A jump
+shows as a large third difference that does not fade on ever finer grids.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,5 +1,6 @@
 """The function to average and the log density, with all that they close over made explicit."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -65,18 +66,12 @@ class Integrand:
         def vector(size: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((size,), default_float())
 
-        first, dimension = (
-            trace(values, position),
-            Coordinates(target, position, discrete).dimension,
-        )
-        try:
-            second = (
-                trace(slopes, position, vector(dimension))
-                if 0 < dimension <= _MOST_CONTROLS
-                else None
-            )
-        except (ValueError, TypeError, NotImplementedError):
-            second = None  # JAX cannot differentiate this density, so it offers no controls.
+        first, second = trace(values, position), None
+        dimension = Coordinates(target, position, discrete).dimension
+        if 0 < dimension <= _MOST_CONTROLS:
+            # A density that JAX cannot differentiate offers no controls.
+            with contextlib.suppress(ValueError, TypeError, NotImplementedError):
+                second = trace(slopes, position, vector(dimension))
         if second is None:
             second, dimension = trace(no_slopes, position, vector(0)), 0
         programs = (first, second)

@@ -1,4 +1,8 @@
-"""Log densities that are not written in JAX."""
+"""Log densities that are not written in JAX.
+
+The user's function runs on the host, through a callback from the compiled program. A gradient that
+comes with it is compared with the density's own differences before it is trusted.
+"""
 
 import contextlib
 import itertools

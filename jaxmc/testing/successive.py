@@ -18,7 +18,8 @@ from jaxmc.testing.chains import Chains, changes, motionless
 from jaxmc.testing.joint import Joint, as_table
 from jaxmc.testing.outcome import Outcome, Stage, in_stages
 
-_LEAST_TEAMS = 64
+# Chains that move together are one observation, and an error needs this many observations.
+_FEWEST_GROUPS = 64
 
 
 def geweke(
@@ -68,7 +69,7 @@ def geweke(
     replicates = batched(key, lambda noise: chains.map(chain, noise), chains.size)
 
     def stage(count: int) -> Stage:
-        measured, moved = replicates(max(count, _LEAST_TEAMS * chains.group_size))
+        measured, moved = replicates(max(count, _FEWEST_GROUPS * chains.group_size))
         names, table = as_table(measured, 3)
         by_group = table.reshape(-1, chains.group_size * num_steps, 2, len(names))
         found, exact = by_group.transpose(2, 0, 1, 3)

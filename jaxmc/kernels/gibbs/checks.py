@@ -1,4 +1,10 @@
-"""Test a claimed full conditional against the joint density."""
+"""Test a claimed full conditional against the joint density.
+
+A conditional that has a density is tested exactly, by `ratio_check`: it and the joint must change
+by the same amount between any two values. One that only draws is tested statistically, by
+`balance_check`: Metropolis moves from exact draws have no drift. Both also step beyond the draws,
+to find a conditional that stops where the joint goes on.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -94,6 +100,7 @@ def ratio_check(distribution: Any, noise: Noise, target: Target, position: PyTre
     others = [(x, target(x) > joint[2] - _NEGLIGIBLE) for x in _neighbours(target, position)]
     if all(map(is_float, jax.tree.leaves(position))) and blockwise.is_elementwise(distribution):
         # Between two of its draws, a distribution over separate values has no density.
+        # The weights are uneven so that the point is not a whole number.
         between = jax.tree.map(lambda leaf: 0.382 * leaf[0] + 0.618 * leaf[1], drawn)
         differ = ravel_pytree(jax.tree.map(lambda leaf: leaf[0] != leaf[1], drawn))[0].any()
         is_continuous = differ & (blockwise.log_prob(distribution, between) > -jnp.inf)
