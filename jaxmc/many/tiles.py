@@ -155,7 +155,8 @@ class Tiles:
         return executor.find_starts()
 
     def _sample(self, executor: Executor, level: Array, starts: Any) -> tuple[Run, PyTree]:
-        run = stages.start(executor, *starts, self.num_draws)
+        positions, log_densities = starts
+        run = stages.start(executor, positions, log_densities, self.num_draws)
         if self.settings.num_warmup:
             run = replace(run, warmup=replace(run.warmup, round=level))
             run = inline.warmed(executor, run, lambda run: run.warmup.round == level)

@@ -243,15 +243,17 @@ def test_bad_settings():
 
 @pytest.mark.slow
 @unconverged
-def test_chains_do_not_stick_in_a_curved_tail():
+@pytest.mark.parametrize("refinement", [2, 1], ids=["as built", "with no finer steps"])
+def test_chains_do_not_stick_in_a_curved_tail(refinement, monkeypatch):
     """Without the finely stepped trajectories, the error in the sd of y is 3.7%, not 2.6%."""
+    monkeypatch.setattr("jaxmc.kernels.hamiltonian.hmc._REFINEMENT", refinement)
 
     def banana(p):
         return -(p["x"] ** 2) / 8 - (p["y"] - p["x"] ** 2 / 2) ** 2 / 2
 
-    keys = jax.random.split(jax.random.key(0), 900)
-    sds = [jaxmc.sample(key, banana, {"x": 0, "y": 0}, num_draws=400).std["y"] for key in keys]
-    assert np.mean((np.array(sds) / 3 - 1) ** 2) ** 0.5 < 0.031
+    run = jax.jit(lambda key: jaxmc.sample(key, banana, {"x": 0, "y": 0}, num_draws=400).std["y"])
+    sds = np.array([run(key) for key in jax.random.split(jax.random.key(0), 900)])
+    assert (np.mean((sds / 3 - 1) ** 2) ** 0.5 < 0.031) == (refinement > 1)
 
 
 @pytest.mark.slow
