@@ -9,6 +9,16 @@ nbformat = pytest.importorskip("nbformat")
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
+# These cells are added at the end, to set what a notebook found against the exact answer.
+CHECKS = {
+    "5-learning-with-optax": "assert top - climb[-1] < 0.25",
+    "9-counting-planets": """
+assert abs(two.log_evidence + 115.79) < 4 * two.log_evidence_error < 0.8
+is_found = (abs(np.exp(two.draws["log_period"]) - 3.71) < 0.05).any(-1).mean(1)
+assert abs(is_found.mean() - 0.976) < 4.5 * is_found.std(ddof=1) / len(is_found) ** 0.5
+""",
+}
+
 
 def outputs(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
@@ -30,4 +40,5 @@ def test_it_runs_with_no_unexpected_problem(path):
     notebook = nbformat.read(path, 4)
     strict = "import jaxmc, warnings; warnings.simplefilter('error', jaxmc.SamplingWarning)"
     notebook.cells.insert(0, nbformat.v4.new_code_cell(strict))
+    notebook.cells.append(nbformat.v4.new_code_cell(CHECKS.get(path.stem, "")))
     nbclient.NotebookClient(notebook, timeout=600).execute()

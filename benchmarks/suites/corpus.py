@@ -2,7 +2,9 @@
 
 Each run has a new process, with imports and the building of the model apart, and is stopped at a
 limit. jaxmc and NumPyro get the model as it was written, nutpie its PyMC form if it has one, and
-stanli its Stan program in posteriordb. `--keys` runs jaxmc alone. The figure goes to `build/`.
+stanli its Stan program in posteriordb. Where NumPyro fails in float32, it gets a second run in
+float64, and only that is counted if it is right. `--keys` runs jaxmc alone. The figure goes to
+`build/`.
 """
 
 import signal
@@ -11,6 +13,7 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from benchmarks import peers, tables
@@ -45,7 +48,8 @@ class Outcome(NamedTuple):
         return ", ".join([f"{self.seconds:.2g} ({self.ess:,.0f})", *notes])
 
 
-def measure(sampler: str, name: str, posteriordb: Path, seed: int) -> Outcome:
+def measure(sampler: str, name: str, posteriordb: Path, seed: int, is_double: bool) -> Outcome:
+    jax.config.update("jax_enable_x64", is_double)
     call = getattr(first_answer, f"with_{sampler.lower()}")(name, posteriordb, seed)
     signal.alarm(LIMIT_SECONDS)  # It ends the process, whatever code that is in.
     (draws, note), seconds, _ = time_once(call)
@@ -55,15 +59,24 @@ def measure(sampler: str, name: str, posteriordb: Path, seed: int) -> Outcome:
     return Outcome(seconds, ess, accuracy and bool(accuracy.right), note)
 
 
-def run(sampler: str, name: str, posteriordb: Path, seed: int = 0) -> Outcome:
+def run(sampler: str, name: str, posteriordb: Path, seed: int, is_double: bool = False) -> Outcome:
     began, num_devices = time.monotonic(), 4 if sampler == "NumPyro" else 1
     try:
-        return in_new_process(measure, sampler, name, posteriordb, seed, num_devices=num_devices)
+        arguments = sampler, name, posteriordb, seed, is_double
+        return in_new_process(measure, *arguments, num_devices=num_devices)
     except Exception as error:
         is_late = isinstance(error, BrokenProcessPool) and time.monotonic() - began > LIMIT_SECONDS
         if not is_late:
             tables.announce(f"{sampler} failed: {error!r}")
         return Outcome(LIMIT_SECONDS, note="" if is_late else "failed")
+
+
+def with_second_chance(first: Outcome, name: str, posteriordb: Path, seed: int) -> Outcome:
+    """NumPyro's outcome, or that in float64. Through PyMC it is in float64 already."""
+    if first.is_right or not corpus.has_answer(name) or corpus.is_written_in_pymc(name):
+        return first
+    second = run("NumPyro", name, posteriordb, seed, is_double=True)
+    return second._replace(note="float64") if second.is_right else first
 
 
 def samplers_for(name: str, options: Options) -> list[str]:
@@ -141,6 +154,8 @@ def main(options: Options) -> None:
             found = {
                 x: run(x, name, options.posteriordb, seed) for x in samplers_for(name, options)
             }
+            if first := found.get("NumPyro"):
+                found["NumPyro"] = with_second_chance(first, name, options.posteriordb, seed)
             outcomes[f"{name}, key {seed}" if seed else name] = found
             tables.announce(f"{name} gave {found!r}")
     blank = dict.fromkeys(SAMPLERS, "")

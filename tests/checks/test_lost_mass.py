@@ -30,6 +30,7 @@ SWITCHED = {
 }
 
 
+@pytest.mark.slow
 def test_a_yes_or_no_variable_gets_its_probability(key):
     assert_mean(jaxmc.sample(key, **SWITCHED).draws["z"], 0.5)
 
@@ -154,6 +155,7 @@ def test_a_broad_mode_with_one_thin_direction_is_not_abandoned(key, size, has_lo
 @pytest.mark.parametrize(
     ("shift", "sd"), [(0, 1), pytest.param(0, 0.02, marks=slow), pytest.param(40, 0.1, marks=slow)]
 )
+@pytest.mark.slow
 def test_precise_data_hides_no_mode(key, shift, sd):
     def log_density(x, data):
         return normal(x, data[0], 10) + normal(25.0, (x - data[0]) ** 2, data[1])

@@ -1,7 +1,5 @@
 import functools
 import json
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -248,13 +246,6 @@ def test_float32_moments_accumulate_in_float64():
 def test_bad_input_is_explained(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
-
-
-def test_import_loads_no_heavy_package():
-    heavy = {"scipy.stats", "pandas", "matplotlib"}
-    code = f"import sys, jaxmc.diagnostics, jaxmc.plot; print({heavy} & set(sys.modules))"
-    output = subprocess.check_output([sys.executable, "-c", code], cwd=DATA.parents[2], text=True)
-    assert output.strip() == "set()"
 
 
 # Draws that mislead

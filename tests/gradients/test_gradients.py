@@ -107,6 +107,7 @@ def ring(spins):
     return (spins * jnp.roll(spins, 1, -1)).sum(-1)
 
 
+@pytest.mark.slow
 def test_discrete_derivatives_match_enumeration(key):
     def log_density(spins, data):
         return data[0] * ring(spins) + data[1] * spins.sum(-1)

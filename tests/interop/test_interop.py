@@ -1,6 +1,4 @@
 import itertools
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -307,12 +305,6 @@ def moving_range():
 def test_what_cannot_be_right_is_refused(model, message):
     with pytest.raises(ValueError, match=message):
         from_numpyro(model)
-
-
-def test_importing_jaxmc_loads_no_optional_package():
-    optional = {"numpyro", "arviz", "matplotlib", "pandas", "zarr"}
-    code = f"import sys, jaxmc.interop; assert not {optional} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.slow

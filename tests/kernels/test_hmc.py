@@ -249,7 +249,8 @@ def test_chains_do_not_stick_in_a_curved_tail(refinement, monkeypatch):
     monkeypatch.setattr("jaxmc.kernels.hamiltonian.hmc._REFINEMENT", refinement)
 
     def banana(p):
-        return -(p["x"] ** 2) / 8 - (p["y"] - p["x"] ** 2 / 2) ** 2 / 2
+        # The constant keeps each case from finding the other's compiled program.
+        return refinement - p["x"] ** 2 / 8 - (p["y"] - p["x"] ** 2 / 2) ** 2 / 2
 
     run = jax.jit(lambda key: jaxmc.sample(key, banana, {"x": 0, "y": 0}, num_draws=400).std["y"])
     sds = np.array([run(key) for key in jax.random.split(jax.random.key(0), 900)])

@@ -101,6 +101,7 @@ def field(x):
 
 
 @pytest.mark.parametrize("kernel", [jaxmc.hmc, pytest.param(jaxmc.nuts, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_metric_of_the_user_s_own_whitens_a_field(key, kernel):
     init = np.zeros((SIDE, SIDE))
     result = jaxmc.sample(key, field, init, kernel=kernel(metric=Fourier(AMPLITUDES)))

@@ -291,15 +291,16 @@ def test_the_progress_bar_is_shown_only_if_asked_for_off_a_terminal(capsys):
     assert "360/360" in capsys.readouterr().err
 
 
-def test_importing_changes_no_setting():
+def test_importing_changes_no_setting_and_loads_no_heavy_package():
     code = """
 import os, sys, jax
 from jax._src import xla_bridge
 before = dict(jax.config.values), dict(os.environ)
-import jaxmc
+import jaxmc, jaxmc.diagnostics, jaxmc.interop, jaxmc.plot, jaxmc.testing
 print([name for name, value in before[0].items() if jax.config.values[name] != value])
 print(before[1] == dict(os.environ), xla_bridge.backends_are_initialized())
-print([name for name in ("zarr", "pandas", "matplotlib") if name in sys.modules])
+heavy = "zarr", "pandas", "matplotlib", "numpyro", "arviz", "scipy.stats"
+print([name for name in heavy if name in sys.modules])
 """
     with start_python(code) as process:
         assert process.stdout.read().splitlines() == ["[]", "True False", "[]"]

@@ -113,6 +113,7 @@ def test_passes_that_only_look_alike_keep_their_values(model, monkeypatch):
 
 @settings(max_examples=8)
 @given(st.lists(st.tuples(*[st.integers(0, 9)] * 3), min_size=25, max_size=30))
+@pytest.mark.slow
 def test_any_pattern_of_shared_values_is_kept(picks):
     def model(p, y):
         values, total = sites(p), 0.0

@@ -42,6 +42,7 @@ def test_chains_follow_the_cost_and_the_backend():
     assert chains_for(jaxmc.Spec(), 1e9, 4, "cpu") == 128
 
 
+@pytest.mark.slow
 def test_a_costly_density_gets_few_chains_and_enough_draws(key):
     result = jaxmc.sample(key, **COSTLY, save_warmup=True)
     assert result.settings.num_chains == 32

@@ -81,5 +81,5 @@ def test_the_code_path_for_accelerators(key, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     call = SKEWED_PAIR | {"log_density": lambda p: SKEWED_PAIR["log_density"](p)}
     assert_skewed_pair(jaxmc.sample(key, **call))
-    results = jax.vmap(lambda key: jaxmc.sample(key, **call))(jax.random.split(key))
+    results = jax.vmap(lambda key: jaxmc.sample(key, **call, num_chains=128))(jax.random.split(key))
     assert_skewed_pair(results[1])

@@ -11,7 +11,7 @@ from benchmarks.models import evidence
 from jaxmc import dist
 from jaxmc.kernels.multiscale import Multiscale
 from jaxmc.sequential import annealing
-from tests.exact import POISSON_MEAN, POISSON_SD, assert_mean, assert_moments, kinds
+from tests.exact import POISSON_MEAN, POISSON_SD, assert_moments, kinds
 
 pytest.importorskip("numpyro")
 slow = pytest.mark.slow
@@ -68,15 +68,6 @@ def test_unequal_modes_get_their_weights(key):
     assert (narrow.mean["x"] < -1).all() and (wide.std["x"] > narrow.std["x"]).all()
     assert abs(narrow.weight - 0.25) < 4.5 * narrow.weight_error < 0.15
     assert "2 modes" in str(result.summary())
-
-
-@slow
-def test_the_second_planet_is_found(key):
-    case = evidence.planets(2)
-    result = fit(key, case)
-    assert result.ok
-    assert_evidence(result, case.log_evidence)
-    assert_mean((abs(np.exp(result.draws["log_period"]) - 3.71) < 0.05).any(-1), 0.976)
 
 
 @slow

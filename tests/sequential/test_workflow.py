@@ -27,6 +27,7 @@ def assert_exact(result, counts=COUNTS):
     assert_moments(result.draws["rate"], shape / rate, shape**0.5 / rate)
 
 
+@pytest.mark.slow
 def test_data_arrives_in_batches_of_any_length(key):
     result = jaxmc.smc(key, log_likelihood, PRIOR, COUNTS[:10].tolist())
     for index, (start, stop) in enumerate([(10, 20), (20, 50)]):

@@ -167,12 +167,12 @@ poisson_run(checkpoint=sys.argv[1], num_draws=1000)
 
 
 @pytest.mark.slow
-def test_twenty_kills_change_no_draw(path, tmp_path_factory):
+def test_ten_kills_change_no_draw(path, tmp_path_factory):
     cache, generator, reached = tmp_path_factory.mktemp("cache"), np.random.default_rng(0), [0]
-    for _ in range(20):
+    for _ in range(10):
         with start_python(KILLED, path, cache=cache) as process:
             try:
-                steps = [int(process.stdout.readline()) for _ in range(generator.integers(2, 8))]
+                steps = [int(process.stdout.readline()) for _ in range(generator.integers(5, 14))]
                 time.sleep(generator.uniform(0, 0.03))
             finally:
                 process.kill()

@@ -1,7 +1,5 @@
 """The statistical tests pass right kernels and catch planted faults."""
 
-import subprocess
-import sys
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -230,8 +228,3 @@ def test_misuse_is_explained(key):
         testing.geweke(key, walk, gamma, draw_gamma, lambda x: dist.Normal(x, 1.0), data=DESIGN)
     with pytest.raises(ValueError, match="level"):
         testing.invariance(key, walk, gamma, draw_gamma, level=5)
-
-
-def test_importing_does_not_load_scipy_stats():
-    code = "import sys, jaxmc.testing; sys.exit('scipy.stats' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -53,8 +53,12 @@ def names() -> list[str]:
     return [*real_names(), *APPLIED]
 
 
+def is_written_in_pymc(name: str) -> bool:
+    return APPLIED.get(name, False)
+
+
 def has_pymc_form(name: str) -> bool:
-    return name in IN_PYMC or APPLIED.get(name, False)
+    return name in IN_PYMC or is_written_in_pymc(name)
 
 
 def has_answer(name: str) -> bool:
