@@ -1,6 +1,6 @@
 """Models and JAX settings that are valid but unusual."""
 
-import time
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -75,12 +75,13 @@ def test_chains_that_cannot_fit_are_refused_at_once(key, num_chains, size):
 
 
 @ignoring_problems
-def test_an_error_in_an_external_density_keeps_the_draws(key):
-    calls = []
+def test_an_error_in_an_external_density_keeps_the_draws(key, monkeypatch):
+    # The chunk that fails is lost, so its length must not follow the clock.
+    monkeypatch.setattr("jaxmc.run.loop._CHUNK_SECONDS", 0)
+    calls = itertools.count(1)
 
     def simulator(x):
-        calls.append(time.sleep(0.002 * (len(calls) < 500)))
-        if len(calls) == 500:
+        if next(calls) == 500:
             raise RuntimeError("the simulator failed")
         return -(x**2) / 2
 
@@ -93,7 +94,7 @@ def test_an_error_in_an_external_density_keeps_the_draws(key):
     }
     with pytest.raises(Exception, match="the simulator failed") as caught:
         jaxmc.sample(key, density, 0.0, **options)
-    assert caught.value.result is jaxmc.interrupted() and jaxmc.interrupted().num_draws > 100
+    assert caught.value.result is jaxmc.interrupted() and jaxmc.interrupted().num_draws > 200
     assert_same(jaxmc.resume(jaxmc.interrupted()), jaxmc.sample(key, density, 0.0, **options))
 
 
