@@ -104,6 +104,20 @@ class EffectiveDraws:
         is_in_bulk = ((columns.max(1) >= low) & (columns.min(1) <= high)).all(0)
         return (ess >= LEAST_ESS) & (rhat < MOST_RANKED_RHAT) & is_in_bulk
 
+    def late_chains(self, rows: np.ndarray) -> np.ndarray:
+        """The chains whose way in from their first draw makes most of these rows' spread.
+
+        An excursion into a heavy tail seldom covers the first draw, and hardly ever in most rows.
+        """
+        if (columns := self._plain_columns(rows[:_BATCH])) is None:
+            return np.zeros(0, int)
+        low, middle, high = np.quantile(columns, (_TAIL, 0.5, 1 - _TAIL), (0, 1))
+        is_on_its_way = np.logical_and.accumulate((columns < low) | (columns > high), 1)
+        is_on_its_way &= ~is_on_its_way[:, -1:]  # A chain that never comes in is not late.
+        squares = np.square(columns - middle, dtype=float)
+        shares = np.median((squares * is_on_its_way).sum(1) / squares.sum((0, 1)), 1)
+        return np.flatnonzero((shares > shares.max() / 10) & (shares.sum() > 0.5))
+
     def are_positive(self, rows: np.ndarray) -> bool:
         columns = self._plain_columns(rows)
         return columns is not None and bool((columns > 0).all())

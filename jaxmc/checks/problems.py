@@ -189,6 +189,7 @@ class Verdict(Reading):
                 remedy=Remedy.WARM_UP,
             )
             return
+        late = self._effective.late_chains(np.flatnonzero(self._looks_heavy))
         if (drifts := mixing.drifts() & ~self._is_excused).any():
             yield Problem(
                 "drift",
@@ -196,8 +197,18 @@ class Verdict(Reading):
                 "start nearer the posterior. If it never ends, the posterior may be improper.",
                 remedy=Remedy.WARM_UP,
             )
+        elif late.size:
+            yield Problem(
+                "drift",
+                f"Chains {listed(late)} were still far out when the draws began, and make most of "
+                f"the spread of {self._names(self._looks_heavy)}. Raise num_warmup or start nearer "
+                "the posterior.",
+                remedy=Remedy.WARM_UP,
+            )
         yield from self._disagreement()
-        yield from self._effective_draws()
+        # Late chains would be taken for heavy tails, or for too few draws.
+        if not late.size:
+            yield from self._effective_draws()
 
     def _disagreement(self) -> Iterator[Problem]:
         mixing = self.mixing
@@ -240,8 +251,14 @@ class Verdict(Reading):
             flags[flags] = self._effective.agree_in_ranks(np.flatnonzero(flags))
         return flags
 
+    @cached_property
+    def _looks_heavy(self) -> np.ndarray:
+        """Where a few excursions carry the spread."""
+        lingers = self.has_long_tails() & self.mixing.lingers()[: self.size]
+        return self.lacks_mean() | self.lacks_variance() | lingers
+
     def _effective_draws(self) -> Iterator[Problem]:
-        ess, lingers = self.ess(), self.has_long_tails() & self.mixing.lingers()[: self.size]
+        ess = self.ess()
         if (few := self._effective.is_unproven).any():
             yield Problem(
                 "low_ess",
@@ -250,7 +267,7 @@ class Verdict(Reading):
                 "num_chains, or go on with jaxmc.resume.",
                 remedy=Remedy.MORE_DRAWS,
             )
-        elif (heavy := self.lacks_mean() | self.lacks_variance() | lingers).any():
+        elif (heavy := self._looks_heavy).any():
             names, is_scale = (
                 self._names(heavy),
                 self._effective.are_positive(np.flatnonzero(heavy)),

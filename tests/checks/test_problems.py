@@ -162,6 +162,22 @@ def test_a_long_tail_is_remarked_on_and_one_with_no_mean_is_a_problem(key):
     assert kinds(drawn(1.0)) >= {"heavy_tails"}
 
 
+def test_a_few_chains_that_arrive_late_are_not_taken_for_a_heavy_tail(key):
+    def creep_in(key, x):
+        return jnp.where(x > 100, x - 0.5, jax.random.exponential(key))
+
+    def drawn(**options):
+        starts = jaxmc.per_chain(np.where(np.isin(np.arange(128), [5, 70]), 550.0, 1.0))
+        return jaxmc.sample(key, None, starts, kernel=jaxmc.conditional_draw(creep_in), **options)
+
+    cut_short = drawn(num_warmup=200, num_draws=1000)
+    assert "Chains 5, 70 were still far out" in message(cut_short, "drift")
+    assert kinds(cut_short) == {"drift"} and cut_short.mean > 2
+    mended = drawn()
+    assert mended.ok
+    assert_moments(mended.draws, 1.0, 1.0)
+
+
 @pytest.mark.slow
 def test_an_sd_that_a_tail_leaves_too_low_is_never_passed_in_silence():
     for seed in range(6):
