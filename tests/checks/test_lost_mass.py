@@ -152,9 +152,7 @@ def test_a_broad_mode_with_one_thin_direction_is_not_abandoned(key, size, has_lo
     assert kinds(result) & {"other_mode", "lost_mode", "chains_disagree"}
 
 
-@pytest.mark.parametrize(
-    ("shift", "sd"), [(0, 1), pytest.param(0, 0.02, marks=slow), pytest.param(40, 0.1, marks=slow)]
-)
+@pytest.mark.parametrize(("shift", "sd"), [(0, 1), (0, 0.02), (40, 0.1)])
 @pytest.mark.slow
 def test_precise_data_hides_no_mode(key, shift, sd):
     def log_density(x, data):

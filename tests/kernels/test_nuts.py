@@ -100,7 +100,7 @@ def field(x):
     return -(filtered(x, 1 / AMPLITUDES) ** 2).sum() / 2
 
 
-@pytest.mark.parametrize("kernel", [jaxmc.hmc, pytest.param(jaxmc.nuts, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kernel", [jaxmc.hmc, jaxmc.nuts])
 @pytest.mark.slow
 def test_a_metric_of_the_user_s_own_whitens_a_field(key, kernel):
     init = np.zeros((SIDE, SIDE))
